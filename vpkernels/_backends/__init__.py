@@ -1,0 +1,1 @@
+"""The implementations of the ops: `reference` defines them, the others are fused kernels."""

@@ -1,0 +1,1 @@
+"""Plain torch, for any device and dtype: the definition of every op."""

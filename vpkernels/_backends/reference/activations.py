@@ -1,0 +1,129 @@
+"""Gaussian moments of ReLU, sigmoid and tanh. docs/method.md derives the formulas.
+
+Branches are joined by `where`, and each is fed only arguments at which its gradient is finite.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..._moments import Pair, root, widen
+from ..._options import CUBATURE, IDENTITY, PROBIT, RELU, TANH, TAYLOR, Rule
+
+_TAIL_CAP = 12.0
+# Six-point Gauss–Hermite, as (node², weight) for each pair of nodes.
+_HERMITE = (
+    (0.3803270183793, 0.4088284695560),
+    (3.5689854970442, 0.0886157460419),
+    (11.0506874845765, 0.0025557844021),
+)
+# (weight in σ, weight in σ², centre, variance), from bench/studies/fit_sigmoid_mixture.py.
+_MIXTURE = (
+    (0.0825784331, 1.17569203e-05, 0.0, 9.30133965),
+    (0.26998083, 0.500206607, 0.562985451, 1.18132545),
+    (0.26998083, 2.53446974e-07, -0.562985451, 1.18132545),
+    (0.188729954, 0.497604905, 1.39280861, 2.59808934),
+    (0.188729954, 0.00217647708, -1.39280861, 2.59808934),
+)
+
+
+def normal_cdf(z: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # ONNX has erf only, which loses the far tail
+        return 0.5 + 0.5 * torch.erf(z * math.sqrt(0.5))
+    return 0.5 * torch.erfc(z * -math.sqrt(0.5))
+
+
+def normal_pdf(z: Tensor) -> Tensor:
+    return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+
+
+def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """a = distance / std, Q = Φ(−a) and g = φ(a) − a Q. Beyond the cap Q and g are 0."""
+    beyond = distance >= _TAIL_CAP * std
+    a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
+    mass = normal_cdf(-a)
+    excess = (normal_pdf(a) - a * mass).clamp_min(0)
+    return a, torch.where(beyond, 0.0, mass), torch.where(beyond, 0.0, excess)
+
+
+def _relu(m: Tensor, v: Tensor) -> Pair:
+    s, positive = root(v), m > 0
+    a, mass, excess = normal_tail(torch.where(positive, m, -m), s)
+    active = torch.where(positive, 1 - mass, mass)
+    return torch.relu(m) + s * excess, v * (active - excess * (a + excess)).clamp_min(0)
+
+
+def _sigmoid_slope(x: Tensor) -> Tensor:
+    small = torch.sigmoid(torch.where(x > 0, -x, x))
+    return small * (1 - small)
+
+
+def _sigmoid_narrow(m: Tensor, v: Tensor) -> Pair:
+    value, w = torch.sigmoid(m), _sigmoid_slope(m)
+    first = second = torch.zeros_like(v)
+    for squared_node, weight in _HERMITE:
+        u = squared_node * v
+        y = torch.zeros_like(u)  # 2 (cosh √u − 1)
+        for order in range(16, 0, -2):
+            y = (y + 2 / math.factorial(order)) * u
+        n = y / (1 + w * y)
+        first, second = first + weight * n, second + weight * n * n
+    b = 1 - 2 * value
+    return value + w * b * first, w * w * (2 * first + b * b * (second - first * first))
+
+
+def _sigmoid_wide(m: Tensor, v: Tensor) -> Pair:
+    left = torch.where(m > 0, -m, m)
+    mean = second = torch.zeros_like(v)
+    for in_mean, in_square, centre, width in _MIXTURE:
+        cdf = normal_cdf((left - centre) * torch.rsqrt(width + v))
+        mean, second = mean + in_mean * cdf, second + in_square * cdf
+    far = left + 2.5 * v < -5  # there σ(x) ≈ eˣ
+    mean = torch.where(far, (left + v / 2).clamp_max(0).exp(), mean)
+    second = torch.where(far, (2 * (left + v)).clamp_max(0).exp(), second)
+    return torch.where(m > 0, 1 - mean, mean), second - mean * mean
+
+
+def _sigmoid(m: Tensor, v: Tensor, approx: int, probit_scale: float) -> Pair:
+    if approx == TAYLOR:
+        return torch.sigmoid(m), _sigmoid_slope(m).square() * v
+    if approx == PROBIT:
+        k = torch.rsqrt(1 + probit_scale * v)
+        return torch.sigmoid(k * m), _sigmoid_slope(k * m) * (probit_scale * v * k * k / (1 + k))
+    is_wide = v >= 1
+    narrow, wide = _sigmoid_narrow(m, torch.where(is_wide, 1.0, v)), _sigmoid_wide(m, v)
+    return torch.where(is_wide, wide[0], narrow[0]), torch.where(is_wide, wide[1], narrow[1])
+
+
+def two_point(f: Callable[[Tensor], Tensor], m: Tensor, v: Tensor) -> Pair:
+    """Cubature in one dimension: the points m ± s with weights ½."""
+    s = root(v)
+    high, low = f(m + s), f(m - s)
+    return (high + low) / 2, ((high - low) / 2).square()
+
+
+def poison(m: Tensor, v: Tensor) -> Tensor:
+    """The mean, made NaN where the variance is negative, so that no plausible number results."""
+    return torch.where(v >= 0, m, math.nan)
+
+
+def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
+    function, approx, probit_scale = rule
+    if function == IDENTITY:
+        return mean, var
+    m = poison(widen(mean), var)
+    if approx == CUBATURE:
+        f = torch.relu if function == RELU else torch.tanh if function == TANH else torch.sigmoid
+        m, v = two_point(f, m, var)
+    elif function == RELU and approx == TAYLOR:
+        m, v = torch.relu(m), var * torch.where(m > 0, 1.0, torch.relu(m))
+    elif function == RELU:
+        m, v = _relu(m, var)
+    elif function == TANH:
+        m, v = _sigmoid(2 * m, 4 * var, approx, probit_scale)
+        m, v = 2 * m - 1, 4 * v
+    else:
+        m, v = _sigmoid(m, var, approx, probit_scale)
+    return m.to(mean.dtype), v

@@ -1,0 +1,145 @@
+"""Dropout and the ρ-bounded affine map: var = (1 − ρ) W² v + ρ (|W| √v)²."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._moments import Pair, root, widen, zero_var
+from ..._options import Rule
+from .activations import activate
+
+Rho = float | Tensor
+Contraction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""An input, a weight and a bias to an output: F.linear, a convolution, ..."""
+
+
+class Planes(NamedTuple):
+    """The three results of an affine map that add up over the parts of a concatenated input."""
+
+    centre: Tensor  # W m + b
+    independent: Tensor  # (1 − ρ) W² v
+    spread: Tensor | None  # |W| √v, left out where ρ = 0
+
+    def moments(self, rho: Rho) -> Pair:
+        if self.spread is None:
+            return self.centre, self.independent
+        if isinstance(rho, Tensor):
+            return self.centre, self.independent + rho * self.spread.square()
+        return self.centre, torch.addcmul(self.independent, self.spread, self.spread, value=rho)
+
+
+def is_correlated(rho: Rho) -> bool:
+    """A tensor is a ρ whose value cannot be read here, or that needs its gradient."""
+    return isinstance(rho, Tensor) or rho > 0
+
+
+def std_of(var: Tensor) -> Tensor:
+    return root(var) if var.requires_grad else var.sqrt()
+
+
+def checked_variance(var: Tensor) -> Tensor:
+    """A negative variance becomes NaN rather than a plausible number."""
+    return torch.where(var < 0, math.nan, var)
+
+
+def dropout_var(mean: Tensor, var: Tensor | None, p: float) -> Tensor:
+    """(v + p m²) / (1 − p), for p < 1."""
+    if var is not None and p == 0:
+        return var
+    m = widen(mean)
+    if var is None:
+        return m.square().mul_(p / (1 - p))
+    return torch.addcmul(var, m, m, value=p).div_(1 - p)
+
+
+def bounded(
+    var: Tensor, independent: Tensor, spread: Callable[[Tensor], Tensor], rho: Rho
+) -> Tensor:
+    """The variance of a map without weights of its own, given W² v and the function s ↦ |W| s."""
+    if not is_correlated(rho):
+        return independent
+    return (1 - rho) * independent + rho * spread(std_of(var)).square()
+
+
+def contract(
+    apply: Contraction,
+    mean: Tensor,
+    var: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    rho: Rho,
+    weight_var: Tensor | None = None,
+    bias_var: Tensor | None = None,
+) -> Planes:
+    centre = apply(mean, weight, bias)
+    if torch.amp.is_autocast_available(mean.device.type) and torch.is_autocast_enabled(
+        mean.device.type
+    ):
+        with torch.autocast(mean.device.type, enabled=False):
+            return _with_variance(centre, apply, mean, var, weight, rho, weight_var, bias_var)
+    return _with_variance(centre, apply, mean, var, weight, rho, weight_var, bias_var)
+
+
+def _with_variance(
+    centre: Tensor,
+    apply: Contraction,
+    mean: Tensor,
+    var: Tensor | None,
+    weight: Tensor,
+    rho: Rho,
+    weight_var: Tensor | None,
+    bias_var: Tensor | None,
+) -> Planes:
+    if var is None and weight_var is None:
+        if bias_var is None:
+            return Planes(centre, zero_var(centre), None)
+        var = zero_var(mean)
+    independent = spread = None
+    if var is not None:
+        w = weight.to(var.dtype)
+        if is_correlated(rho):
+            spread = apply(std_of(var), w.abs(), None)
+        scaled = (1 - rho) * var if is_correlated(rho) else var
+        independent = apply(scaled, w.square(), bias_var if weight_var is None else None)
+    if weight_var is not None:
+        second = widen(mean).square()
+        noise = apply(second if var is None else second + var, weight_var, bias_var)
+        independent = noise if independent is None else independent + noise
+    assert independent is not None
+    return Planes(centre, independent, spread)
+
+
+def planes(
+    mean: Tensor,
+    var: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    rho: Rho,
+    dropout: float,
+    weight_var: Tensor | None = None,
+    bias_var: Tensor | None = None,
+) -> Planes:
+    if var is not None:
+        var = checked_variance(var)
+    if dropout > 0:
+        var = dropout_var(mean, var, dropout)
+    return contract(F.linear, mean, var, weight, bias, rho, weight_var, bias_var)
+
+
+def linear(
+    mean: Tensor,
+    var: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    weight_var: Tensor | None,
+    bias_var: Tensor | None,
+    rho: Rho,
+    dropout: float,
+    rule: Rule,
+) -> Pair:
+    result = planes(mean, var, weight, bias, rho, dropout, weight_var, bias_var)
+    return activate(*result.moments(rho), rule)

@@ -1,0 +1,44 @@
+"""Max pooling: Clark's moments of the larger of two Gaussians, folded over each window."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._moments import Pair, root, widen
+from .activations import normal_tail, poison
+
+_PADDING = -1e38  # finite, so that two padding taps have a difference
+
+
+def larger(a: Pair, b: Pair) -> Pair:
+    """Arranged like the ReLU, so that the variance does not cancel against the squared mean."""
+    first = a[0] > b[0]
+    high, low = torch.where(first, a[0], b[0]), torch.where(first, b[0], a[0])
+    total = a[1] + b[1]
+    s = root(total)
+    distance, mass, excess = normal_tail(high - low, s)
+    blend = torch.where(first, a[1], b[1]) * (1 - mass) + torch.where(first, b[1], a[1]) * mass
+    return high + s * excess, (blend - total * excess * (distance + excess)).clamp_min(0)
+
+
+def gather_taps(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+    """(maps, inputs) to (maps, taps, outputs). In `windows`, (taps, outputs), −1 is padding."""
+    index = torch.where(windows < 0, mean.shape[1], windows).flatten()
+    return (
+        F.pad(widen(mean), (0, 1), value=_PADDING)
+        .index_select(1, index)
+        .unflatten(1, windows.shape),
+        F.pad(var, (0, 1)).index_select(1, index).unflatten(1, windows.shape),
+    )
+
+
+def fold_taps(mean: Tensor, var: Tensor) -> Pair:
+    best, *taps = zip(poison(mean, var).unbind(1), var.unbind(1), strict=True)
+    for tap in taps:
+        best = larger(best, tap)
+    return best
+
+
+def max_pool(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+    m, v = fold_taps(*gather_taps(mean, var, windows))
+    return m.to(mean.dtype), v

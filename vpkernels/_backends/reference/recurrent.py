@@ -1,0 +1,131 @@
+"""One recurrent layer in one direction, over packed rows.
+
+The loop takes its affine map and activation as arguments, so a backend without a fused step for
+some cell runs this loop on its own two kernels.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._moments import Pair, product, widen
+from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Rule
+from .activations import activate
+from .affine import Planes, Rho, planes
+
+_CHUNK_ELEMENTS = 1 << 21  # per plane: bounds the work area however long the sequence is
+
+
+class Layer(NamedTuple):
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    w_hr: Tensor | None
+    rho: Rho
+    projection_rho: Rho
+    cell: int
+    reverse: bool
+    input_dropout: float
+    recurrent_dropout: float
+    approx: int
+    probit_scale: float
+
+    def rule(self, function: int) -> Rule:
+        return function, self.approx, self.probit_scale
+
+
+class State(NamedTuple):
+    """Cells other than the LSTM carry a c of width 0."""
+
+    h_mean: Tensor
+    h_var: Tensor
+    c_mean: Tensor
+    c_var: Tensor
+
+
+Activate = Callable[[Tensor, Tensor, Rule], Pair]
+
+
+def chunks(batch_sizes: list[int], layer: Layer) -> Iterator[tuple[slice, list[int]]]:
+    """Runs of steps whose input products are computed at once: their rows and batch sizes."""
+    length = max(1, _CHUNK_ELEMENTS // max(1, batch_sizes[0] * layer.w_ih.shape[0]))
+    runs, row = [], 0
+    for first in range(0, len(batch_sizes), length):
+        sizes = batch_sizes[first : first + length]
+        runs.append((slice(row, row + sum(sizes)), sizes))
+        row += sum(sizes)
+    return iter(runs[::-1] if layer.reverse else runs)
+
+
+def _split(whole: Planes, sizes: int | list[int], dim: int) -> list[Planes]:
+    centres, independents = whole.centre.split(sizes, dim), whole.independent.split(sizes, dim)
+    spreads = [None] * len(centres) if whole.spread is None else whole.spread.split(sizes, dim)
+    return [Planes(*part) for part in zip(centres, independents, spreads, strict=True)]
+
+
+def _joint(x: Planes, h: Planes, rho: Rho) -> Pair:
+    spread = h.spread if x.spread is None or h.spread is None else x.spread + h.spread
+    return Planes(widen(x.centre) + h.centre, x.independent + h.independent, spread).moments(rho)
+
+
+def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activate) -> State:
+    sigmoid, tanh, rho = layer.rule(SIGMOID), layer.rule(TANH), layer.rho
+    if layer.cell == LSTM:
+        mean, var = _joint(from_x, from_h, rho)
+        i, f, g, o = zip(mean.chunk(4, 1), var.chunk(4, 1), strict=True)
+        kept = product(act(*f, sigmoid), (state.c_mean, state.c_var))
+        added = product(act(*i, sigmoid), act(*g, tanh))
+        c = kept[0] + added[0], kept[1] + added[1]
+        return State(*product(act(*o, sigmoid), act(*c, tanh)), *c)
+    if layer.cell == GRU:
+        x, h = _split(from_x, state.h_mean.shape[1], 1), _split(from_h, state.h_mean.shape[1], 1)
+        recalled = product(act(*_joint(x[0], h[0], rho), sigmoid), h[2].moments(rho))
+        z, z_var = act(*_joint(x[1], h[1], rho), sigmoid)
+        seen = x[2].moments(rho)
+        n, n_var = act(seen[0] + recalled[0], seen[1] + recalled[1], tanh)
+        # h′ = n + z (h − n), in which n and z each appear twice and are the same value.
+        gap = state.h_mean - n
+        var = (1 - z) ** 2 * n_var + z * z * state.h_var + z_var * (gap * gap + n_var + state.h_var)
+        return State(n + z * gap, var, state.c_mean, state.c_var)
+    rule = tanh if layer.cell == RNN_TANH else layer.rule(RELU)
+    return State(*act(*_joint(from_x, from_h, rho), rule), state.c_mean, state.c_var)
+
+
+def run_layer(
+    layer: Layer,
+    mean: Tensor,
+    var: Tensor | None,
+    batch_sizes: list[int],
+    state: State,
+    affine: Callable[..., Planes] = planes,
+    act: Activate = activate,
+) -> tuple[Pair, State]:
+    state = state._replace(c_mean=widen(state.c_mean))
+    outputs = []
+    for rows, sizes in chunks(batch_sizes, layer):
+        x = mean[rows], None if var is None else var[rows]
+        from_x = affine(*x, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
+        steps = _split(from_x, sizes, 0)
+        for step in steps[::-1] if layer.reverse else steps:
+            active = step.centre.shape[0]
+            all_active = active == batch_sizes[0]
+            old = state if all_active else State(*(t[:active] for t in state))
+            from_h = affine(*old[:2], layer.w_hh, layer.b_hh, layer.rho, layer.recurrent_dropout)
+            new = _step(layer, step, from_h, old, act)
+            h = new.h_mean.to(mean.dtype), new.h_var
+            if layer.w_hr is not None:
+                h = affine(*h, layer.w_hr, None, layer.projection_rho, 0.0).moments(
+                    layer.projection_rho
+                )
+            new = State(h[0].to(mean.dtype), h[1], new.c_mean, new.c_var)
+            outputs.append(new[:2])
+            if not all_active:
+                new = State(*(torch.cat([a, b[active:]]) for a, b in zip(new, state, strict=True)))
+            state = new
+    means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
+    return (torch.cat(means), torch.cat(variances)), state._replace(
+        c_mean=state.c_mean.to(mean.dtype)
+    )

@@ -1,0 +1,116 @@
+"""The mean and variance of an uncertain tensor."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+
+def var_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A variance overflows float16 from std 256 and underflows it near std 2e-4."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(var_dtype(x.dtype))
+
+
+def zero_var(mean: Tensor) -> Tensor:
+    return torch.zeros_like(mean, dtype=var_dtype(mean.dtype))
+
+
+def root(var: Tensor) -> Tensor:
+    """√v, with derivative 0 at v = 0."""
+    certain = var == 0
+    return torch.where(certain, 0.0, torch.where(certain, 1.0, var).sqrt())
+
+
+def product(a: Pair, b: Pair) -> Pair:
+    """The moments of the product of two independent values."""
+    return a[0] * b[0], a[1] * (b[1] + widen(b[0]).square()) + b[1] * widen(a[0]).square()
+
+
+def check_pair(mean: Tensor, var: Tensor) -> None:
+    if mean.shape != var.shape:
+        raise ValueError(f"mean has shape {tuple(mean.shape)} but var has {tuple(var.shape)}")
+    if mean.device != var.device:
+        raise ValueError(f"mean is on {mean.device} but var is on {var.device}")
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """A mean and a variance of one shape. Unpacks as `mean, var`, but is not a tuple.
+
+    `+`, `-` and `*` take their operands as independent, unless both are the same object.
+    A plain tensor or number is a certain value.
+    """
+
+    mean: Tensor
+    var: Tensor
+
+    def __post_init__(self) -> None:
+        # pytree also builds Moments around placeholders, such as vmap's in_dims.
+        if isinstance(self.mean, Tensor) and isinstance(self.var, Tensor):
+            check_pair(self.mean, self.var)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.mean, self.var))
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "Moments cannot be indexed: use .mean and .var, or .rearrange(lambda t: t[index])"
+        )
+
+    @property
+    def std(self) -> Tensor:
+        return root(self.var)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.mean.shape
+
+    def to_distribution(self) -> torch.distributions.Normal:
+        """Independent normals. A certain element gets the smallest std that torch can square."""
+        floor = torch.finfo(self.var.dtype).tiny
+        return torch.distributions.Normal(widen(self.mean), self.var.clamp_min(floor).sqrt())
+
+    def rearrange(self, move: Callable[[Tensor], Tensor]) -> "Moments":
+        """Apply to both tensors a function that only moves data: indexing, reshaping, `.cpu()`."""
+        return Moments(move(self.mean), move(self.var))
+
+    def __neg__(self) -> "Moments":
+        return Moments(-self.mean, self.var)
+
+    def __add__(self, other: "Moments | Tensor | float") -> "Moments":
+        if other is self:
+            return self * 2
+        if isinstance(other, Moments):
+            return Moments(self.mean + other.mean, widen(self.var) + other.var)
+        mean = self.mean + other
+        return Moments(mean, self.var.to(var_dtype(mean.dtype)).expand_as(mean))
+
+    def __sub__(self, other: "Moments | Tensor | float") -> "Moments":
+        return self * 0 if other is self else self + -other
+
+    def __rsub__(self, other: "Tensor | float") -> "Moments":
+        return -self + other
+
+    def __mul__(self, other: "Moments | Tensor | float") -> "Moments":
+        var = widen(self.var)
+        if other is self:
+            square = widen(self.mean).square()
+            return Moments((square + var).to(self.mean.dtype), 2 * var * (var + 2 * square))
+        if isinstance(other, Moments):
+            return Moments(*product((self.mean, var), (other.mean, widen(other.var))))
+        return Moments(self.mean * other, var * other * other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+torch.export.register_dataclass(Moments, serialized_type_name="vpkernels.Moments")
+torch.serialization.add_safe_globals([Moments])

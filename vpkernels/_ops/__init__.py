@@ -1,0 +1,1 @@
+"""Backend choice, autograd and torch.library registration. Arguments are checked already."""

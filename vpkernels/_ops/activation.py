@@ -1,0 +1,83 @@
+"""ReLU, sigmoid and tanh moments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.reference import activations as reference
+from .._moments import Pair
+from .._options import CUBATURE, Rule
+from .autograd import gradients_of
+from .dispatch import choose, is_direct, kernels
+
+
+def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
+    name = "reference" if rule[1] == CUBATURE else choose("activation", mean)
+    if name == "reference":
+        return reference.activate(mean, var, rule)
+    if is_direct(mean, var):
+        return kernels(name).activate(mean, var, rule)
+    return _forward(mean, var, *rule, name)
+
+
+@torch.library.custom_op("vpkernels::activation", mutates_args=())
+def _forward(
+    mean: Tensor, var: Tensor, function: int, approx: int, probit_scale: float, backend: str
+) -> tuple[Tensor, Tensor]:
+    return kernels(backend).activate(mean.contiguous(), var, (function, approx, probit_scale))
+
+
+@torch.library.custom_op("vpkernels::activation_backward", mutates_args=())
+def activation_backward(
+    mean: Tensor,
+    var: Tensor,
+    grad_mean: Tensor,
+    grad_var: Tensor,
+    function: int,
+    approx: int,
+    probit_scale: float,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    rule = function, approx, probit_scale
+    return kernels(backend).activate(mean.contiguous(), var, rule, grad_mean, grad_var)
+
+
+def _same_shapes(mean: Tensor, var: Tensor, *_: Any) -> Pair:
+    return mean.new_empty(mean.shape), var.new_empty(var.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    unused = (None,) * len(ctx.options)
+    if torch.is_grad_enabled():  # a double backward follows
+        return *gradients_of(
+            lambda mean, var: reference.activate(mean, var, ctx.options[:3]),
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            grads,
+        ), *unused
+    return *activation_backward(*ctx.saved_tensors, *grads, *ctx.options), *unused
+
+
+_forward.register_fake(_same_shapes)
+activation_backward.register_fake(_same_shapes)
+_forward.register_autograd(_backward, setup_context=_save)
+
+
+class KernelActivation(torch.autograd.Function):
+    """The kernel pair in the form that torch.func.vjp accepts, for the recurrent backward."""
+
+    @staticmethod
+    def forward(mean: Tensor, var: Tensor, *options: Any) -> Pair:
+        return _forward(mean, var, *options)
+
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *grads)

@@ -1,0 +1,155 @@
+"""A whole recurrent layer as one op, so that torch.compile never sees the time loop.
+
+The forward pass keeps nothing but its inputs. The backward pass runs the steps again, on the
+backend's activation kernels and the vendor's GEMM.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.reference import recurrent as reference
+from .._backends.reference.recurrent import Layer, State
+from .._moments import Pair
+from .._options import CUBATURE
+from .activation import KernelActivation
+from .autograd import gradients_of, rho_tensor, rho_value
+from .dispatch import choose, is_direct, kernels
+
+_TENSORS = 13  # mean, var, the state's four, five weights and biases, and two ρ
+
+
+def run_layer(
+    layer: Layer, mean: Tensor, var: Tensor | None, batch_sizes: Tensor | None, state: State
+) -> tuple[Pair, State]:
+    """`mean` is (rows, inputs), step after step. Without `batch_sizes` every step is full."""
+    name = "reference" if layer.approx == CUBATURE else choose("recurrent", mean)
+    if name == "reference" or mean.shape[0] == 0:
+        return reference.run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    if isinstance(layer.rho, float) and is_direct(mean, var, *state, *layer[:7]):
+        return kernels(name).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    rhos = rho_tensor(layer.rho), rho_tensor(layer.projection_rho)
+    out = _forward(mean, var, *state, *layer[:5], *rhos, batch_sizes, *layer[7:], name)
+    return (out[0], out[1]), State(*out[2:])
+
+
+def _sizes(batch_sizes: Tensor | None, mean: Tensor, state: State) -> list[int]:
+    if batch_sizes is not None:
+        return batch_sizes.tolist()
+    batch = state.h_mean.shape[0]
+    return [batch] * (mean.shape[0] // batch if batch else 1)
+
+
+@torch.library.custom_op("vpkernels::recurrent", mutates_args=())
+def _forward(
+    mean: Tensor,
+    var: Tensor | None,
+    h_mean: Tensor,
+    h_var: Tensor,
+    c_mean: Tensor,
+    c_var: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    w_hr: Tensor | None,
+    rho: Tensor,
+    projection_rho: Tensor,
+    batch_sizes: Tensor | None,
+    cell: int,
+    reverse: bool,
+    input_dropout: float,
+    recurrent_dropout: float,
+    approx: int,
+    probit_scale: float,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    weights, rhos = (w_ih, w_hh, b_ih, b_hh, w_hr), (rho_value(rho), rho_value(projection_rho))
+    layer = Layer(
+        *weights, *rhos, cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
+    )
+    state = State(h_mean, h_var, c_mean, c_var)
+    out, last = kernels(backend).run_layer(
+        layer, mean, var, _sizes(batch_sizes, mean, state), state
+    )
+    # An op's outputs may not alias its inputs, as the unused c of a GRU would.
+    return *out, last.h_mean, last.h_var, last.c_mean.clone(), last.c_var.clone()
+
+
+@_forward.register_fake
+def _(mean: Tensor, var: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    shape = mean.shape[0], rest[0].shape[1]
+    return (
+        mean.new_empty(shape),
+        rest[1].new_empty(shape),
+        *[t.new_empty(t.shape) for t in rest[:4]],
+    )
+
+
+def _gradients(
+    tensors: Sequence[Any], needed: Sequence[bool], grads: Sequence[Tensor], options: Sequence[Any]
+) -> list[Tensor | None]:
+    batch_sizes, *settings, backend = options
+
+    def run(mean: Tensor, var: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+        state = State(*rest[:4])
+        # A number lets the loop skip the third product where ρ = 0.
+        rhos = [rho if needed[11 + i] else values[i] for i, rho in enumerate(rest[9:])]
+        out, last = reference.run_layer(
+            Layer(*[*rest[4:9], *rhos, *settings]), mean, var, sizes, state, **activation
+        )
+        return *out, *last
+
+    values = [float(rho.detach()) for rho in tensors[11:]]
+    sizes = _sizes(batch_sizes, tensors[0], State(*tensors[2:6]))
+    activation: dict[str, Any] = {}
+    if backend != "reference":
+        activation["act"] = lambda m, v, rule: KernelActivation.apply(m, v, *rule, backend)
+    return gradients_of(run, tensors, needed, grads)
+
+
+@torch.library.custom_op("vpkernels::recurrent_backward", mutates_args=())
+def _recurrent_backward(
+    tensors: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grads: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    cell: int,
+    reverse: bool,
+    input_dropout: float,
+    recurrent_dropout: float,
+    approx: int,
+    probit_scale: float,
+    backend: str,
+) -> list[Tensor]:
+    settings = cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
+    with torch.no_grad():
+        found = _gradients(tensors, needed, grads, (batch_sizes, *settings, backend))
+    return [g.clone(memory_format=torch.contiguous_format) for g in found if g is not None]
+
+
+@_recurrent_backward.register_fake
+def _(tensors: Sequence[Tensor], needed: Sequence[bool], *_: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, need in zip(tensors, needed, strict=True) if need]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[: _TENSORS + 1])
+    ctx.settings, ctx.backend = inputs[_TENSORS + 1 : -1], inputs[-1]
+
+
+def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, batch_sizes = ctx.saved_tensors
+    needed, unused = list(ctx.needs_input_grad[:_TENSORS]), (None,) * (len(ctx.settings) + 2)
+    if torch.is_grad_enabled():  # a double backward follows
+        options = batch_sizes, *ctx.settings, "reference"
+        return *_gradients(tensors, needed, grads, options), *unused
+    found = iter(
+        _recurrent_backward(tensors, needed, grads, batch_sizes, *ctx.settings, ctx.backend)
+    )
+    return *[next(found) if need else None for need in needed], *unused
+
+
+_forward.register_autograd(_backward, setup_context=_save)

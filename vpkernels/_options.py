@@ -1,0 +1,45 @@
+"""The choice of activation and approximation, as users name it and as kernels take it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+# The numbers match the enums in csrc/problems.h. Cubature has no kernel.
+IDENTITY, RELU, SIGMOID, TANH = range(4)
+EXACT, PROBIT, TAYLOR, CUBATURE = range(4)
+LSTM, GRU, RNN_TANH, RNN_RELU = range(4)
+
+GATE_COUNTS = {LSTM: 4, GRU: 3, RNN_TANH: 1, RNN_RELU: 1}
+
+
+@dataclass(frozen=True)
+class Probit:
+    """The probit rule for sigmoid and tanh with its constant c, in σ(m / √(1 + c v))."""
+
+    c: float = math.pi / 8
+
+    def __post_init__(self) -> None:
+        if not 0 < self.c < math.inf:
+            raise ValueError(f"Probit: c must be positive and finite, got {self.c}")
+
+
+Approx = Literal["exact", "probit", "taylor", "cubature"] | Probit
+Rule = tuple[int, int, float]
+"""A function, an approximation and the probit constant."""
+
+NO_ACTIVATION: Rule = (IDENTITY, EXACT, 0.0)
+
+_FUNCTIONS = {None: IDENTITY, "relu": RELU, "sigmoid": SIGMOID, "tanh": TANH}
+_APPROXIMATIONS = {"exact": EXACT, "probit": PROBIT, "taylor": TAYLOR, "cubature": CUBATURE}
+
+
+def rule_for(activation: str | None, approx: Approx) -> Rule:
+    if not (activation is None or (isinstance(activation, str) and activation in _FUNCTIONS)):
+        raise ValueError(f"activation must be one of {list(_FUNCTIONS)}, got {activation!r}")
+    if isinstance(approx, Probit):
+        return _FUNCTIONS[activation], PROBIT, approx.c
+    if not isinstance(approx, str) or approx not in _APPROXIMATIONS:
+        raise ValueError(
+            f"approx must be one of {list(_APPROXIMATIONS)} or a vp.Probit, got {approx!r}"
+        )
+    return _FUNCTIONS[activation], _APPROXIMATIONS[approx], math.pi / 8

@@ -1,0 +1,143 @@
+"""Linear layers and convolutions."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._backends.reference.affine import Rho, contract
+from .._moments import Moments, var_dtype, widen
+from .._ops import linear as ops
+from .._options import Approx, rule_for
+from ._checks import Value, autocast, check_like, checked_rho, fraction, unpack
+
+Sizes = int | Sequence[int]
+
+
+def _parameter_var(
+    var: Tensor | None, name: str, shape: tuple[int, ...], x: Tensor
+) -> Tensor | None:
+    if var is None:
+        return None
+    if isinstance(var, Tensor):
+        var = widen(var)
+    check_like(var, name, shape, x, var_dtype(x.dtype))
+    return var
+
+
+def linear(
+    x: Value,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    rho: Rho = 0.0,
+    dropout: float = 0.0,
+    activation: str | None = None,
+    approx: Approx = "exact",
+    weight_var: Tensor | None = None,
+    bias_var: Tensor | None = None,
+) -> Moments:
+    """Dropout, the affine map and "relu", "sigmoid" or "tanh", in one kernel.
+
+    `x` is (*, inputs) and `weight` (outputs, inputs). The variance before the activation is
+    (1 − ρ) W² v + ρ (|W| √v)², plus that of Gaussian weights if `weight_var` or `bias_var` is given.
+    """
+    mean, var = unpack(x)
+    mean, weight, bias = autocast(mean, mean, weight, bias)
+    check_like(weight, "weight", None, mean, mean.dtype)
+    shape = weight.shape
+    if len(shape) != 2:
+        raise ValueError(f"weight must have shape (outputs, inputs), got {tuple(shape)}")
+    if mean.dim() == 0 or mean.shape[-1] != shape[1]:
+        raise ValueError(
+            f"input has shape {tuple(mean.shape)} but weight, of shape {tuple(shape)}, "
+            f"takes width {shape[1]}"
+        )
+    if bias is not None:
+        check_like(bias, "bias", (shape[0],), mean, mean.dtype)
+    if weight_var is not None or bias_var is not None:
+        weight_var = _parameter_var(weight_var, "weight_var", shape, mean)
+        bias_var = _parameter_var(bias_var, "bias_var", (shape[0],), mean)
+    dropout = fraction(dropout, "dropout")
+    if dropout == 1:
+        mean, var, dropout = mean * 0, None if var is None else var * 0, 0.0
+    options = checked_rho(rho), dropout, rule_for(activation, approx)
+    return Moments(*ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
+
+
+def _convolve(
+    convolution: Callable[..., Tensor],
+    x: Value,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: tuple,
+    rho: Rho,
+    weight_var: Tensor | None,
+    bias_var: Tensor | None,
+) -> Moments:
+    mean, var = unpack(x)
+    mean, weight, bias = autocast(mean, mean, weight, bias)
+    check_like(weight, "weight", None, mean, mean.dtype)
+    weight_var = _parameter_var(weight_var, "weight_var", weight.shape, mean)
+    if bias_var is not None:
+        bias_var = _parameter_var(
+            bias_var, "bias_var", (bias_var if bias is None else bias).shape, mean
+        )
+    rho = checked_rho(rho)
+
+    def apply(values: Tensor, kernel: Tensor, offset: Tensor | None) -> Tensor:
+        return convolution(values, kernel, offset, *options)
+
+    out, out_var = contract(apply, mean, var, weight, bias, rho, weight_var, bias_var).moments(rho)
+    # cuDNN's Winograd and FFT algorithms can round a sum of positive terms below zero.
+    return Moments(out, out_var if out_var.is_cpu else torch.relu(out_var))
+
+
+def _convolution(twin: Callable[..., Tensor]) -> Callable[..., Moments]:
+    def convolution(
+        x: Value,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        rho: Rho = 0.0,
+        weight_var: Tensor | None = None,
+        bias_var: Tensor | None = None,
+    ) -> Moments:
+        """The ρ-bounded affine map as a convolution, with the arguments of torch's."""
+        options = stride, padding, dilation, groups
+        return _convolve(twin, x, weight, bias, options, rho, weight_var, bias_var)
+
+    return convolution
+
+
+def _transposed(twin: Callable[..., Tensor]) -> Callable[..., Moments]:
+    def transposed_convolution(
+        x: Value,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+        *,
+        rho: Rho = 0.0,
+        weight_var: Tensor | None = None,
+        bias_var: Tensor | None = None,
+    ) -> Moments:
+        """The ρ-bounded affine map as a transposed convolution, with the arguments of torch's."""
+        options = stride, padding, output_padding, groups, dilation
+        return _convolve(twin, x, weight, bias, options, rho, weight_var, bias_var)
+
+    return transposed_convolution
+
+
+conv1d, conv2d, conv3d = _convolution(F.conv1d), _convolution(F.conv2d), _convolution(F.conv3d)
+conv_transpose1d = _transposed(F.conv_transpose1d)
+conv_transpose2d = _transposed(F.conv_transpose2d)
+conv_transpose3d = _transposed(F.conv_transpose3d)

@@ -1,0 +1,68 @@
+"""Sums, matrix products and flattening. Elementwise products are `Moments.__mul__`."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._backends.reference.affine import Rho, bounded, contract, is_correlated, std_of
+from .._moments import Moments, widen
+from ._checks import Value, checked_rho, pair, unpack
+
+Dims = int | Sequence[int] | None
+
+
+def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
+    """The variance is vₐ + v_b + 2ρ sₐ s_b, so here ρ is the correlation of the two."""
+    rho = checked_rho(rho)
+    if not isinstance(a, Moments) or not isinstance(b, Moments):
+        return b + a if isinstance(b, Moments) else Moments(*pair(a)) + b
+    total = a + b
+    if a is b or not is_correlated(rho):
+        return total
+    return Moments(total.mean, total.var + 2 * rho * std_of(widen(a.var)) * std_of(widen(b.var)))
+
+
+def sum(x: Value, dim: Dims = None, keepdim: bool = False, *, rho: Rho = 0.0) -> Moments:
+    m, v = pair(x)
+    var = bounded(v, v.sum(dim, keepdim), lambda s: s.sum(dim, keepdim), checked_rho(rho))
+    return Moments(m.sum(dim, keepdim), var)
+
+
+def mean(x: Value, dim: Dims = None, keepdim: bool = False, *, rho: Rho = 0.0) -> Moments:
+    m, v = pair(x)
+    average = v.mean(dim, keepdim)
+    count = v.numel() // max(average.numel(), 1)
+    var = bounded(v, average / count, lambda s: s.mean(dim, keepdim), checked_rho(rho))
+    return Moments(m.mean(dim, keepdim), var)
+
+
+def bilinear_moments(
+    product: Callable[[Tensor, Tensor], Tensor], a: Value, b: Value, rho: Rho
+) -> Moments:
+    """`product` sums terms aᵢ bⱼ in which no element of an operand occurs twice."""
+    (a_mean, a_var), (b_mean, b_var), rho = unpack(a, "a"), unpack(b, "b"), checked_rho(rho)
+    if a_var is None and b_var is not None:
+        return bilinear_moments(lambda left, right: product(right, left), b, a, rho)
+    out, var = contract(lambda x, w, _: product(x, w), a_mean, a_var, b_mean, None, rho).moments(
+        rho
+    )
+    if a_var is not None and b_var is not None:
+        with torch.autocast(a_var.device.type, enabled=False):
+            first_order = bounded(
+                b_var,
+                product(widen(a_mean).square(), b_var),
+                lambda s: product(widen(a_mean).abs(), s),
+                rho,
+            )
+            var = var + first_order + product(a_var, b_var)
+    return Moments(out, var)
+
+
+def matmul(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
+    """The matrix product of independent operands, either or both of them uncertain."""
+    return bilinear_moments(torch.matmul, a, b, rho)
+
+
+def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Moments:
+    return Moments(*pair(x)).rearrange(lambda t: t.flatten(start_dim, end_dim))

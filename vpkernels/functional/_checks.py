@@ -1,0 +1,93 @@
+"""The checks that stand between a caller and the kernels, which trust what they are given."""
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .._backends.reference.affine import Rho
+from .._moments import Moments, Pair, check_pair, var_dtype, zero_var
+from .._ops.dispatch import is_direct, is_transformed
+
+Value = Tensor | Moments
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def unpack(x: Value, name: str = "input") -> tuple[Tensor, Tensor | None]:
+    """The mean, and the variance or None for a certain value."""
+    mean, var = (x.mean, x.var) if isinstance(x, Moments) else (x, None)
+    if not isinstance(mean, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor or vp.Moments of tensors, got {type(mean).__name__}"
+        )
+    if mean.dtype not in _FLOATS:
+        raise TypeError(f"{name} must have a floating-point dtype, got {mean.dtype}")
+    if mean.layout != torch.strided or mean.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if mean is x:
+        return mean, None
+    if not isinstance(var, Tensor) or var.layout != torch.strided:
+        raise TypeError(f"{name}.var must be a dense tensor, got {type(var).__name__}")
+    check_pair(mean, var)
+    if var.dtype != var_dtype(mean.dtype):
+        if var.dtype != mean.dtype:
+            raise TypeError(f"{name}.mean has dtype {mean.dtype} but {name}.var has {var.dtype}")
+        var = var.float()
+    return mean, var
+
+
+def pair(x: Value, name: str = "input") -> Pair:
+    mean, var = unpack(x, name)
+    return mean, zero_var(mean) if var is None else var
+
+
+def fraction(value: float, name: str) -> float:
+    if not isinstance(value, float | Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return float(value)
+
+
+def non_negative(value: float, name: str) -> float:
+    if not 0 <= value < float("inf"):
+        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    return float(value)
+
+
+def checked_rho(rho: Rho) -> Rho:
+    """A number wherever the value can be read and needs no gradient; otherwise the tensor."""
+    if not isinstance(rho, Tensor):
+        return fraction(rho, "rho")
+    if rho.dim() != 0:
+        raise ValueError(f"rho must be a number or a 0-d tensor, got shape {tuple(rho.shape)}")
+    if is_transformed() or rho.is_meta:
+        return rho
+    if is_direct(rho):
+        return fraction(rho.item(), "rho")
+    if not torch.compiler.is_compiling() and is_direct(rho.detach()):
+        fraction(rho.item(), "rho")
+    return rho
+
+
+def check_like(
+    tensor: Tensor, name: str, shape: tuple[int, ...] | None, like: Tensor, dtype: torch.dtype
+) -> None:
+    """A parameter has the given shape and dtype, on the input's device."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+    if shape is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    if tensor.device != like.device:
+        raise ValueError(f"input is on {like.device} but {name} is on {tensor.device}")
+    if tensor.dtype != dtype:
+        raise TypeError(f"input has dtype {like.dtype} but {name} has {tensor.dtype}")
+
+
+def autocast(like: Tensor, *tensors: Tensor | None) -> list:
+    """The tensors as torch's own matrix products would cast them under autocast."""
+    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(like.device.type):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(like.device.type)
+    castable = (torch.float32, torch.bfloat16, torch.float16)
+    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in castable else t for t in tensors]

@@ -1,0 +1,111 @@
+"""Normalisation by stored statistics, which is affine, and by the input's own."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._moments import Moments, widen
+from ._checks import Value, pair
+
+
+def _per_channel(values: Tensor, dims: int) -> Tensor:
+    return values.reshape([-1] + [1] * (dims - 2))
+
+
+def batch_norm(
+    x: Value,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Moments:
+    """Batch norm as in evaluation."""
+    if training or running_mean is None or running_var is None:
+        raise ValueError(
+            "batch norm of an uncertain value needs running statistics and evaluation mode: "
+            "with batch statistics a row's result would depend on the other rows"
+        )
+    mean, var = pair(x)
+    out = F.batch_norm(mean, running_mean, running_var, weight, bias, False, momentum, eps)
+    gain = (1 if weight is None else widen(weight).square()) / (widen(running_var) + eps)
+    return Moments(out, var * _per_channel(gain, var.dim()))
+
+
+def _standardize(
+    x: Value, groups: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Moments:
+    """Normalise the last axis of x reshaped to `groups`.
+
+    The denominator is the expected one, so it includes the input's variance. The variance is that
+    of the linearisation (I − 1/n − y yᵀ/n) / σ, where y is the normalised mean.
+    """
+    mean, var = pair(x)
+    m, v, n = widen(mean).reshape(groups), var.reshape(groups), groups[-1]
+    centred, noise = m - m.mean(-1, keepdim=True), v.mean(-1, keepdim=True)
+    scale = torch.rsqrt(centred.square().mean(-1, keepdim=True) + noise * (1 - 1 / n) + eps)
+    y = centred * scale
+    weighted, square = y * v, y.square()
+    first, second = weighted.mean(-1, keepdim=True), (weighted * y).mean(-1, keepdim=True)
+    from_others = torch.addcmul(noise / n, y, first, value=2 / n).addcmul(
+        square, second, value=1 / n
+    )
+    v = from_others.addcmul(v, (1 - 2 / n) - (2 / n) * square).clamp_min(0) * scale.square()
+    y, v = y.reshape(mean.shape), v.reshape(mean.shape)
+    if weight is not None:
+        y, v = y * weight, v * widen(weight).square()
+    return Moments((y if bias is None else y + bias).to(mean.dtype), v)
+
+
+def layer_norm(
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Moments:
+    shape, dims = tuple(x.shape), len(normalized_shape)
+    if shape[-dims:] != tuple(normalized_shape):
+        raise ValueError(
+            f"input has shape {shape} but normalized_shape is {tuple(normalized_shape)}"
+        )
+    return _standardize(x, (math.prod(shape[:-dims]), math.prod(shape[-dims:])), weight, bias, eps)
+
+
+def group_norm(
+    x: Value,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Moments:
+    shape = tuple(x.shape)
+    if len(shape) < 2 or shape[1] % num_groups:
+        raise ValueError(f"input of shape {shape} cannot be split into {num_groups} channel groups")
+    for name, values in (("weight", weight), ("bias", bias)):
+        if values is not None and values.shape != (shape[1],):
+            raise ValueError(f"input has {shape[1]} channels but {name} has {values.numel()}")
+    weight, bias = (None if t is None else _per_channel(t, len(shape)) for t in (weight, bias))
+    groups = shape[0] * num_groups, math.prod(shape[1:]) // num_groups
+    return _standardize(x, groups, weight, bias, eps)
+
+
+def instance_norm(
+    x: Value,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Moments:
+    """Running statistics are read, never updated."""
+    if use_input_stats:
+        return group_norm(x, x.shape[1], weight, bias, eps)
+    return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)

@@ -1,0 +1,148 @@
+"""Max and average pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._backends.reference.affine import Rho, bounded
+from .._backends.reference.pooling import gather_taps
+from .._moments import Moments, Pair
+from .._ops.max_pool import max_pool
+from .._options import TAYLOR, Approx, rule_for
+from ._affine import Sizes
+from ._checks import Value, checked_rho, pair
+from ._windows import Axis, adaptive_axis, adaptive_bounds, per_axis, sliding_axis, window_table
+
+Fold = Callable[[Tensor, Tensor, Tensor], Pair]
+"""Means and variances as (maps, inputs), and a window table, to (maps, outputs)."""
+
+
+def _spatial(x: Value, dims: int) -> Sequence[int]:
+    shape = pair(x)[0].shape if not isinstance(x, Moments) else x.shape
+    if len(shape) not in (dims + 1, dims + 2) or 0 in shape[-dims:]:
+        raise ValueError(
+            f"pooling over {dims} axes needs an input with {dims + 1} or {dims + 2} axes, none of "
+            f"the pooled ones empty, got shape {tuple(shape)}"
+        )
+    return shape[-dims:]
+
+
+def _largest_mean(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+    means, variances = gather_taps(mean, var, windows)
+    best, tap = means.max(1, keepdim=True)
+    return best.squeeze(1).to(mean.dtype), variances.gather(1, tap).squeeze(1)
+
+
+def _fold_windows(
+    x: Value, axes: list[Axis], return_indices: bool, approx: Approx, fold: Fold | None
+) -> Moments:
+    if return_indices:
+        raise ValueError("return_indices: which element is the largest is itself uncertain")
+    mean, var = pair(x)
+    leading = mean.shape[: -len(axes)]
+    flat = math.prod(leading), math.prod(mean.shape[-len(axes) :])
+    if rule_for(None, approx)[1] == TAYLOR:
+        fold = _largest_mean
+    m, v = (fold or max_pool)(mean.reshape(flat), var.reshape(flat), window_table(axes, mean))
+    shape = *leading, *[axis[1] for axis in axes]
+    return Moments(m.reshape(shape), v.reshape(shape))
+
+
+def make_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]:
+    def max_pool(
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        approx: Approx = "exact",
+    ) -> Moments:
+        """The moments of the larger of two Gaussians, folded over each window."""
+        options = zip(
+            _spatial(x, dims),
+            per_axis(kernel_size, dims, "kernel_size"),
+            per_axis(kernel_size if stride in (None, [], ()) else stride, dims, "stride"),  # type: ignore[arg-type]
+            per_axis(padding, dims, "padding"),
+            per_axis(dilation, dims, "dilation"),
+            strict=True,
+        )
+        axes = [sliding_axis(*axis, ceil_mode) for axis in options]
+        return _fold_windows(x, axes, return_indices, approx, fold)
+
+    return max_pool
+
+
+def make_adaptive_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]:
+    def adaptive_max_pool(
+        x: Value, output_size: Sizes, return_indices: bool = False, *, approx: Approx = "exact"
+    ) -> Moments:
+        """The moments of the larger of two Gaussians, folded over each window."""
+        sizes = zip(_spatial(x, dims), per_axis(output_size, dims, "output_size"), strict=True)
+        axes = [adaptive_axis(length, length if size is None else size) for length, size in sizes]
+        return _fold_windows(x, axes, return_indices, approx, fold)
+
+    return adaptive_max_pool
+
+
+def _avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
+    def avg_pool(
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        rho: Rho = 0.0,
+    ) -> Moments:
+        """The ρ-bounded affine map whose weights are 1 / divisor."""
+        mean, var = pair(x)
+        ones = var.new_ones((1, *_spatial(x, dims)))
+        window: list[Any] = [kernel_size, stride or kernel_size, padding, ceil_mode]
+        options = [*window, count_include_pad, *([divisor_override] if divisor_override else [])]
+        if dims == 1:  # it has no divisor_override, so count in two dimensions
+            flat = [
+                (neutral, *per_axis(size, 1, "size"))
+                for neutral, size in zip((1, 1, 0), window, strict=False)
+            ]
+            counts = F.avg_pool2d(ones[None], flat[0], flat[1], flat[2], ceil_mode, True, 1)[0]
+        else:
+            counts = twin(ones, *window, True, 1)
+        independent = twin(var, *options) * (twin(ones, *options) / counts)
+        out_var = bounded(var, independent, lambda s: twin(s, *options), checked_rho(rho))
+        return Moments(twin(mean, *options), out_var)
+
+    return avg_pool
+
+
+def _adaptive_avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
+    def adaptive_avg_pool(x: Value, output_size: Sizes, *, rho: Rho = 0.0) -> Moments:
+        """The ρ-bounded affine map that averages each window."""
+        mean, var = pair(x)
+        independent = twin(var, output_size)
+        for axis, length in enumerate(_spatial(x, dims), -dims):
+            start, end = adaptive_bounds(length, independent.shape[axis], var.device)
+            independent = independent / (end - start).reshape([-1] + [1] * (-axis - 1))
+        out_var = bounded(var, independent, lambda s: twin(s, output_size), checked_rho(rho))
+        return Moments(twin(mean, output_size), out_var)
+
+    return adaptive_avg_pool
+
+
+max_pool1d, max_pool2d, max_pool3d = make_max_pool(1), make_max_pool(2), make_max_pool(3)
+adaptive_max_pool1d = make_adaptive_max_pool(1)
+adaptive_max_pool2d = make_adaptive_max_pool(2)
+adaptive_max_pool3d = make_adaptive_max_pool(3)
+avg_pool1d = _avg_pool(1, F.avg_pool1d)
+avg_pool2d = _avg_pool(2, F.avg_pool2d)
+avg_pool3d = _avg_pool(3, F.avg_pool3d)
+adaptive_avg_pool1d = _adaptive_avg_pool(1, F.adaptive_avg_pool1d)
+adaptive_avg_pool2d = _adaptive_avg_pool(2, F.adaptive_avg_pool2d)
+adaptive_avg_pool3d = _adaptive_avg_pool(3, F.adaptive_avg_pool3d)
