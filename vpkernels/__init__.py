@@ -1,0 +1,34 @@
+"""A trained network's uncertainty in one pass, by propagating means and variances."""
+
+from . import functional, nn, scores
+from ._convert.model import convert
+from ._convert.rules.table import register_rule
+from ._evaluate.calibrate import calibrate
+from ._evaluate.compare import compare
+from ._evaluate.monte_carlo import monte_carlo
+from ._evaluate.subject import layer_moments
+from ._moments import Moments
+from ._ops.dispatch import available_backends, backend
+from ._options import Probit
+from .nn._base import propagate
+from .nn._gaussian import kl_divergence
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Moments",
+    "Probit",
+    "available_backends",
+    "backend",
+    "calibrate",
+    "compare",
+    "convert",
+    "functional",
+    "kl_divergence",
+    "layer_moments",
+    "monte_carlo",
+    "nn",
+    "propagate",
+    "register_rule",
+    "scores",
+]

@@ -1,0 +1,301 @@
+"""The moment pass of the adjoint method.
+
+Every step is taken as a linear map plus fresh noise. The rules are the forward method's: with the
+variances held constant, the autograd graph of the means is that linear map, since ∂E[f]/∂m = E[f′].
+What is added here is a record of the fresh noise. covariance.py carries it to the outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import functional as vf
+from .._backends.reference.pooling import fold_taps, gather_taps
+from .._moments import Moments, Pair, widen, zero_var
+from ..functional._checks import pair
+from .covariance import SharedUse, Site, output_covariance
+from .rules.table import Rule, name_of
+from .run import Run, lift
+from .structure import map_leaves, moments_in
+from .value import Uncertain, UncertainParameter
+
+_ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
+
+
+class _Attach(torch.autograd.Function):
+    """Gives a result computed by a kernel the backward pass of a linear map of `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, result: Tensor, pull_back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.pull_back = pull_back
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.pull_back(grad), None, None
+
+
+def _constant_var(value: Any) -> Any:
+    if (
+        isinstance(value, Uncertain)
+        and isinstance(value.source, Moments)
+        and value.source.var.requires_grad
+    ):
+        value.source = Moments(value.source.mean, value.source.var.detach())
+    return value
+
+
+def _trackable(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+
+class AdjointRun(Run):
+    is_adjoint = True
+
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings[:-3])
+        self.batch_dim, self.max_outputs, self.full_covariance = settings[-3:]
+        self.sites: list[Site | SharedUse] = []
+
+    def execute(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            return super().execute(function, *map_leaves(_trackable, (args, kwargs)))
+
+    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.in_rule:
+            return function(*args)
+        return super()._guarded(self._recording, function, args)
+
+    @staticmethod
+    def _recording(function: Callable[..., Any], args: tuple) -> Any:
+        if torch.is_inference_mode_enabled():  # the model's own forward has switched it on
+            with torch.inference_mode(False):
+                return AdjointRun._recording(function, map_leaves(_trackable, args))
+        with torch.enable_grad():
+            return function(*args)
+
+    def _evaluate(self, rule: Rule, args: tuple, kwargs: dict[str, Any]) -> Any:
+        result = super()._evaluate(rule, args, kwargs)
+        return result if rule.shape_only else map_leaves(_constant_var, result)
+
+    def accept_input(self, value: Any) -> Any:
+        if isinstance(value, Moments):
+            value = value.rearrange(lambda t: _trackable(t).detach())
+        return self._guarded(super().accept_input, value)
+
+    def lower(self, value: Any) -> Any:
+        if isinstance(value, UncertainParameter):
+            raise self.error(
+                f"uses its uncertain parameter {value.name!r} outside a linear layer or convolution, "
+                "for which the adjoint method has no rule"
+            )
+        return super().lower(value)
+
+    def finish(self, output: Any) -> Any:
+        if moments_in(output):
+            raise self.error(
+                "returns Moments of its own, whose noise the adjoint method cannot see. Use vp.nn "
+                "layers or torch's functions in place of vp.functional"
+            )
+        with torch.enable_grad():
+            output = super().finish(output)
+            outputs = [y.mean for y in moments_in(output) if y.mean.requires_grad]
+            for y in outputs:
+                self._check_size(y)
+            return map_leaves(self._adjoint_moments, output)
+
+    def _rows(self, y: Tensor) -> Tensor:
+        rows = y.movedim(self.batch_dim, 0) if y.dim() > 1 else y.reshape(-1)
+        return rows.reshape(len(rows), rows.shape[1:].numel())
+
+    def _check_size(self, y: Tensor) -> None:
+        width = self._rows(y).shape[1]
+        if width > self.max_outputs:
+            raise ValueError(
+                f"an output of shape {tuple(y.shape)} has {width} values per row, each costing the "
+                f"adjoint method a backward pass, and the limit is {self.max_outputs}. Choose some, "
+                'as in vp.convert(net, method="adjoint", outputs=lambda y: y.topk(5)), raise '
+                'max_outputs, or use method="forward"'
+            )
+
+    def _adjoint_moments(self, y: Any) -> Any:
+        if not isinstance(y, Moments):
+            return y
+        spread = output_covariance(self._rows(y.mean), self.sites, self.full_covariance)
+        if self.full_covariance:
+            return spread
+        layout = y.mean.movedim(self.batch_dim, 0) if y.mean.dim() > 1 else y.mean
+        var = spread.view(layout.shape)
+        return Moments(y.mean.detach(), var.movedim(0, self.batch_dim) if var.dim() > 1 else var)
+
+    def without_rule(self, func: Any, args: tuple, kwargs: dict[str, Any], detail: str) -> Any:
+        """Linearise at the mean. Later slopes are then those at the mean too."""
+        name = getattr(func, "__name__", "")
+        if name in _ESCAPES:
+            raise self.error(
+                f"takes an uncertain value out of torch with {name_of(func)}, losing its variance"
+            )
+        writes = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        means, options = map_leaves(
+            lambda v: self.lower(v).mean if isinstance(v, Uncertain) else v, (args, kwargs)
+        )
+        result = (
+            func(means[0].clone(), *means[1:], **options) if writes else func(*means, **options)
+        )
+
+        def tracked(value: Any) -> Any:
+            if not isinstance(value, Tensor) or not (
+                value.is_floating_point() or value.is_complex()
+            ):
+                return value
+            if not value.requires_grad:
+                raise self.error(f"calls {name_of(func)}, which has no rule and no gradient")
+            return Uncertain(Moments(value, zero_var(value)))
+
+        result = map_leaves(tracked, result)
+        return self.write(args[0], result) if writes else result
+
+    @staticmethod
+    def _own_node(mean: Tensor) -> Tensor:
+        """The gradient at a site must not include other uses of the tensor that it was made from."""
+        return mean.view_as(mean) if mean.requires_grad else mean.detach().requires_grad_()
+
+    def add_noise(self, x: Moments, fresh_var: Tensor) -> Moments:
+        mean = self._own_node(x.mean)
+        self.sites.append(Site(mean, fresh_var.detach().sqrt()))
+        return Moments(mean, x.var.detach())
+
+    def dropout(self, x: Any, p: float, mask_shape: Sequence[int] | None) -> Uncertain:
+        source = self.lower(x) if isinstance(x, Uncertain) else x.detach().clone()
+        if p == 1:
+            return Uncertain(vf.dropout(source, p))
+        if mask_shape is not None:  # one variable per mask element: its gradient is summed first
+            mask = self.dropout(x.new_ones(mask_shape), p, None).moments
+            return Uncertain(self.multiply(mask, source))
+        mean, var = pair(source)
+        m = widen(mean.detach())
+        fresh = torch.addcmul(var, m, m).mul_(p / (1 - p))
+        return Uncertain(self.add_noise(Moments(mean, var + fresh), fresh))
+
+    def word_dropout(self, vectors: Tensor, words: Tensor, p: float) -> Any:
+        if p == 1:
+            return vf.dropout(vectors, p)
+        vectors, types = vectors.detach(), words.unique(return_inverse=True)[1]
+        mean = self._own_node(vectors)
+        std = (
+            widen(vectors.new_full((int(types.max()) + 1 if types.numel() else 0,), 1))
+            * (p / (1 - p)) ** 0.5
+        )
+
+        def gradient(grads: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+            per_token = (widen(grads) * select(vectors)).sum(-1).flatten(1)
+            return per_token.new_zeros(len(grads), len(std)).index_add(
+                1, select(types).flatten(), per_token
+            )
+
+        self.sites.append(SharedUse(mean, object(), std, gradient, None))
+        return Moments(mean, vf.dropout(vectors, p).var)
+
+    def multiply(self, a: Moments, b: Any) -> Moments:
+        if not isinstance(b, Moments):
+            return a * b
+        return self.add_noise(a * b, (2 if a is b else 1) * a.var * b.var)
+
+    def activate(self, rule: Callable[[Moments], Moments], x: Moments) -> Moments:
+        probe = x.mean.detach().requires_grad_()
+        mean, var = rule(Moments(probe, x.var.detach()))
+        (slope,) = torch.autograd.grad(mean, probe, torch.ones_like(mean))
+        mean, var = _Attach.apply(x.mean, mean.detach(), slope.mul), var.detach()
+        leftover = torch.addcmul(var, widen(slope).square(), x.var.detach(), value=-1).clamp_min_(0)
+        return self.add_noise(Moments(mean, var), leftover)
+
+    def max_pool_fold(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+        taps, tap_vars = gather_taps(mean, var, windows)
+        probe = taps.detach().requires_grad_()
+        best, best_var = fold_taps(probe, tap_vars)
+        (slopes,) = torch.autograd.grad(best, probe, torch.ones_like(best))
+        best = _Attach.apply(taps, best.detach(), lambda grad: slopes * grad.unsqueeze(-2))
+        leftover = (best_var.detach() - (slopes.square() * tap_vars).sum(1)).clamp_min_(0)
+        out = self.add_noise(Moments(best.to(mean.dtype), best_var), leftover)
+        return out.mean, out.var
+
+    def affine(
+        self,
+        function: Callable[..., Moments],
+        twin: Any,
+        x: Any,
+        weight: Any,
+        bias: Any,
+        **options: Any,
+    ) -> Moments:
+        parts = [w.moments if isinstance(w, Uncertain) else w for w in (weight, bias)]
+        w, b = [part.mean if isinstance(part, Moments) else part for part in parts]
+        mean, var = pair(x)
+        derived = [
+            isinstance(p, Uncertain) and not isinstance(p, UncertainParameter)
+            for p in (weight, bias)
+        ]
+        if twin is F.linear and not any(derived):
+            with torch.no_grad():
+                out = super().affine(function, twin, x, weight, bias, **options)
+            matrix = w.detach().to(out.mean.dtype)
+            out = Moments(_Attach.apply(mean, out.mean, lambda grad: grad @ matrix), out.var)
+        else:  # autograd follows the noise in weights that were computed, such as dropped ones
+            constant = [
+                p
+                if is_derived or p is None
+                else p.moments.rearrange(Tensor.detach)
+                if isinstance(p, Uncertain)
+                else p.detach()
+                for p, is_derived in zip((weight, bias), derived, strict=True)
+            ]
+            out = super().affine(function, twin, x, *map_leaves(lift, constant), **options)
+        if isinstance(weight, Uncertain) and isinstance(x, Moments):
+            out = self.add_noise(out, twin(var, parts[0].var.detach(), None))
+        for index, parameter in enumerate((weight, bias)):
+            if isinstance(parameter, UncertainParameter):
+                out = self._note_parameter(
+                    out, twin, [mean, w, b], 1 + index, parts[index].var.detach()
+                )
+        return out
+
+    def _note_parameter(
+        self, out: Moments, twin: Any, tensors: list[Any], at: int, var: Tensor
+    ) -> Moments:
+        """Rows share a weight's noise, so it cannot be a site itself: its gradient is taken per row."""
+        key, (x, *parameters) = (
+            tensors[at],
+            [t if t is None else widen(t.detach()) for t in tensors],
+        )
+
+        def gradient(grads: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+            def layer(value: Tensor) -> Tensor:
+                return twin(
+                    select(x), *[value if i == at else p for i, p in enumerate(parameters, 1)]
+                )
+
+            return torch.vmap(torch.func.vjp(layer, parameters[at - 1])[1])(widen(grads))[0]
+
+        at_output = None
+        if twin is F.linear and x.dim() == 2:
+            at_output = (F.linear(x.square(), var) if at == 1 else var.expand(out.shape)).sqrt()
+        mean = self._own_node(out.mean)
+        self.sites.append(SharedUse(mean, key, var.sqrt(), gradient, at_output))
+        return Moments(mean, out.var)
+
+    def moments_of_user_rule(self, function: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        """Its fresh noise is the variance that it gives to certain inputs, taken per element."""
+        certain_args, certain_kwargs = map_leaves(
+            lambda v: Moments(v.mean.detach(), zero_var(v.mean)) if isinstance(v, Moments) else v,
+            (args, kwargs),
+        )
+        fresh = iter(moments_in(function(*certain_args, **certain_kwargs)))
+        return map_leaves(
+            lambda y: self.add_noise(y, next(fresh).var) if isinstance(y, Moments) else y,
+            super().moments_of_user_rule(function, args, kwargs),
+        )

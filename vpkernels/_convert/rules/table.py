@@ -1,0 +1,115 @@
+"""The table from torch functions and module classes to their rules."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..scope import active
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    """`function` takes the call's arguments, with Moments for the uncertain ones."""
+
+    function: Callable[..., Any]
+    takes_values: bool = False  # it gets the tensor-like values instead
+    is_source: bool = False  # it sees plain inputs too, and may answer NotImplemented
+    shape_only: bool = False  # it gets plain tensors of the same shape
+    is_view: bool = False  # it also takes a plain tensor, and its result may alias the input
+    in_place: bool = False
+    inplace_at: int = 0  # the position of an `inplace` argument
+
+
+class NoRule(Exception):
+    """Raised by a rule for arguments that it does not cover; the message says which."""
+
+
+rules: dict[Any, Rule] = {}
+module_rules: dict[type, Rule] = {}
+
+
+def named(name: str) -> list[Any]:
+    """The function under each of its spellings."""
+    found = [getattr(space, name, None) for space in (torch, Tensor, F, torch.special)]
+    return [f for f in found if callable(f) and not isinstance(f, type)]
+
+
+def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
+    """Register for functions, module classes, or all spellings of names and their in-place forms."""
+
+    def register(function: Function) -> Function:
+        for target in targets:
+            if isinstance(target, type):
+                module_rules[target] = Rule(function, **traits)
+            elif not isinstance(target, str):
+                rules[target] = Rule(function, **traits)
+            else:
+                for name in target.split():
+                    rules.update(dict.fromkeys(named(name), Rule(function, **traits)))
+                    if not traits.get("is_view") and not traits.get("shape_only"):
+                        writer = Rule(function, **{**traits, "in_place": True})
+                        rules.update(dict.fromkeys(named(name + "_"), writer))
+        return function
+
+    return register
+
+
+def register_rule(target: Any, function: Callable[..., Any] | None = None) -> Any:
+    """Teach `vp.convert` a torch function or a module class. Also works as a decorator.
+
+    The rule takes the arguments of the call, with Moments for the uncertain ones, and returns
+    Moments. A module's rule takes the module first, and is called even when every input is
+    certain, so it can be a source of noise.
+    """
+    if function is None:
+        return lambda function: register_rule(target, function)
+
+    def through_run(*args: Any, **kwargs: Any) -> Any:
+        return active.run.moments_of_user_rule(function, args, kwargs)
+
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        module_rules[target] = Rule(through_run, is_source=True)
+        return function
+    target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
+    spellings = named(getattr(target, "__name__", ""))
+    if not (
+        isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        or spellings
+        or torch.overrides.resolve_name(target)
+    ):
+        raise TypeError(
+            f"register_rule takes a torch function or a module class, got {target!r}; a Python "
+            "function is seen only through the torch calls that it makes"
+        )
+    name = target.__name__
+    entry = Rule(through_run, is_source=is_random(target), in_place=name[-1] == "_" != name[-2])
+    # torch.f and Tensor.f take the same arguments; F.f may not.
+    twins = [getattr(torch, name, None), getattr(Tensor, name, None)]
+    rules.update({twin: entry for twin in (twins if target in twins else [target]) if twin})
+    return function
+
+
+def name_of(func: Any) -> str:
+    return torch.overrides.resolve_name(func) or getattr(func, "__name__", repr(func))
+
+
+_RANDOM_NAMES = """
+    rand rand_like randn randn_like randint randint_like randperm bernoulli multinomial normal poisson
+    binomial normal_ uniform_ random_ exponential_ geometric_ cauchy_ log_normal_ gumbel_softmax
+    _standard_gamma _sample_dirichlet native_dropout _fused_dropout fractional_max_pool2d
+    fractional_max_pool3d fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
+"""
+_RANDOM = {function for name in _RANDOM_NAMES.split() for function in named(name)}
+_RANDOM |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
+
+
+def is_random(func: Any) -> bool:
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    if isinstance(func, torch._ops.OpOverload):
+        return torch.Tag.nondeterministic_seeded in func.tags
+    return func in _RANDOM

@@ -1,0 +1,82 @@
+"""What `vp.compare` returns, as numbers, text and a figure."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+_SHOWN_MODULES = 24
+
+
+class Agreement(NamedTuple):
+    std_error: float  # root mean square of log(std / sampled std), less the reference's noise
+    std_ratio: float  # geometric mean of std / sampled std
+    mean_error: float  # root mean square distance between the means, in sampled stds
+    equivalent_samples: float  # how many samples have this std error; at most those drawn
+    reference_noise: float  # the std error of the sampled reference itself
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    overall: Agreement
+    outputs: list[Agreement]
+    modules: dict[str, Agreement]
+    sources: list[str]
+    samples: int
+    seconds: float
+    seconds_per_sample: float
+    advice: str
+    stds: tuple[Tensor, ...]  # sampled and propagated, for some output elements
+
+    @property
+    def std_error(self) -> float:
+        return self.overall.std_error
+
+    @property
+    def equivalent_samples(self) -> float:
+        return self.overall.equivalent_samples
+
+    def _shown_modules(self) -> dict[str, Agreement]:
+        paths = list(self.modules)
+        stride = -(-len(paths) // _SHOWN_MODULES) or 1
+        return {path: self.modules[path] for path in paths[::-stride][::-1]}
+
+    def __repr__(self) -> str:
+        rows = {**self._shown_modules(), **{f"output {i}": a for i, a in enumerate(self.outputs)}}
+        width, worth = max(len(name) for name in rows), self.equivalent_samples
+        table = [f"{'':{width}}  std error  std ratio  mean error  worth"] + [
+            f"{name:{width}}  {a.std_error:9.3f}  {a.std_ratio:9.2f}  {a.mean_error:10.3f}  "
+            f"{a.equivalent_samples:5.0f}"
+            for name, a in rows.items()
+        ]
+        more = f" and {len(self.sources) - 8} more" if len(self.sources) > 8 else ""
+        return "\n".join(
+            [
+                f"Std error {self.std_error:.3f}: worth {'at least ' * (worth >= self.samples)}"
+                f"{worth:.0f} samples of MC dropout.",
+                f"Measured against {self.samples} samples, whose own error of "
+                f"{self.overall.reference_noise:.3f} is taken out.",
+                f"Time: {self.seconds * 1e3:.3g} ms; {worth:.0f} samples take "
+                f"{worth * self.seconds_per_sample * 1e3:.3g} ms and 100 take "
+                f"{self.seconds_per_sample * 1e5:.3g} ms.",
+                f"Noise: {', '.join(self.sources[:8]) or 'none'}{more}.",
+                "",
+                *table,
+                "",
+                self.advice,
+            ]
+        )
+
+    def plot(self) -> Any:
+        """A matplotlib figure: propagated against sampled std, and the error along the model."""
+        import matplotlib.pyplot as plt  # an optional dependency: vpkernels[plot]
+
+        figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
+        left.scatter(*self.stds, s=6, alpha=0.4, linewidths=0)
+        left.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        left.set(xlabel=f"std of {self.samples} samples", ylabel="propagated std", title="Outputs")
+        rows = {**self._shown_modules(), "outputs": self.overall}
+        right.barh(list(rows), [agreement.std_error for agreement in rows.values()])
+        right.invert_yaxis()
+        right.set(xlabel="std error", title="Along the model")
+        return figure

@@ -1,0 +1,15 @@
+"""The measure of accuracy: the root mean square of log(std / reference std)."""
+
+import torch
+from torch import Tensor
+
+FLOOR = 1e-3  # ε, as a share of the reference's root mean square std
+
+
+def variance_floor(reference_var: Tensor) -> Tensor:
+    return (FLOOR**2 * reference_var.nanmean()).clamp_min(torch.finfo(reference_var.dtype).tiny)
+
+
+def log_std_ratio(var: Tensor, reference_var: Tensor, floor: Tensor | None = None) -> Tensor:
+    floor = variance_floor(reference_var) if floor is None else floor
+    return (torch.maximum(var, floor).log() - torch.maximum(reference_var, floor).log()) / 2
