@@ -194,6 +194,8 @@ VP_INLINE Response sigmoid_exact(Real m, Real v) {
   return choose(wide, r, narrow);
 }
 
+constexpr float kLargest = 1e37f;  // leaves room to scale the argument of a sigmoid
+
 VP_INLINE Response respond(Activation activation, Gaussian x) {
   const Real zero = splat(0.f), one = splat(1.f);
   if (activation.function == Function::identity) return {x.mean, x.var, one, zero, zero, one};
@@ -203,9 +205,10 @@ VP_INLINE Response respond(Activation activation, Gaussian x) {
   if (activation.function == Function::relu) return relu_taylor(m, x.var);
   // tanh(x) = 2 σ(2x) − 1
   const float k = activation.function == Function::tanh ? 2.f : 1.f, kk = k * k;
-  const Response r = activation.approx == Approx::exact    ? sigmoid_exact(k * m, kk * x.var)
-                     : activation.approx == Approx::probit ? sigmoid_probit(k * m, kk * x.var, activation.probit_scale)
-                                                           : sigmoid_taylor(k * m, kk * x.var);
+  const Real km = -k * capped(-capped(m, kLargest), kLargest), kv = kk * capped(x.var, kLargest);
+  const Response r = activation.approx == Approx::exact    ? sigmoid_exact(km, kv)
+                     : activation.approx == Approx::probit ? sigmoid_probit(km, kv, activation.probit_scale)
+                                                           : sigmoid_taylor(km, kv);
   return {k * r.mean + (1.f - k), kk * r.var,       kk * r.mean_m,
           kk * k * r.mean_v,      kk * k * r.var_m, kk * kk * r.var_v};
 }

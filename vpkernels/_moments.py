@@ -9,6 +9,13 @@ from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
 
+_OPERATORS = {"__rsub__": ("__rsub__", "__sub__")} | {
+    name: (f"__{op}__", f"__r{op}__")
+    for op in ("add", "sub", "mul")
+    for name in (op, f"__{op}__", f"__r{op}__")
+    if name != "__rsub__"
+}
+
 
 def var_dtype(dtype: torch.dtype) -> torch.dtype:
     """A variance overflows float16 from std 256 and underflows it near std 2e-4."""
@@ -94,10 +101,10 @@ class Moments:
         return Moments(mean, self.var.to(var_dtype(mean.dtype)).expand_as(mean))
 
     def __sub__(self, other: "Moments | Tensor | float") -> "Moments":
-        return self * 0 if other is self else self + -other
+        return self * 0 if other is self else self.__add__(-other)
 
     def __rsub__(self, other: "Tensor | float") -> "Moments":
-        return -self + other
+        return self.__neg__().__add__(other)
 
     def __mul__(self, other: "Moments | Tensor | float") -> "Moments":
         var = widen(self.var)
@@ -110,6 +117,19 @@ class Moments:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        """torch.compile sends arithmetic with a tensor this way. Nothing else is for Moments."""
+        name = getattr(func, "__name__", "")
+        if name not in _OPERATORS or kwargs or len(args) != 2:
+            raise TypeError(
+                f"torch's {name} cannot take Moments: use vp.nn or vp.functional, run the model "
+                "through vp.convert, or pass .mean"
+            )
+        direct, reflected = _OPERATORS[name]
+        a, b = args
+        return getattr(a, direct)(b) if isinstance(a, Moments) else getattr(b, reflected)(a)
 
 
 torch.export.register_dataclass(Moments, serialized_type_name="vpkernels.Moments")

@@ -131,7 +131,7 @@ VP_INLINE WarpTask warp_task(Index task, Index rows) {
 }
 
 template <class T, int count, int tile>
-__global__ void __launch_bounds__(kThreads) affine_kernel(AffineProblem p, Index tasks) {
+__global__ void __launch_bounds__(kThreads, 1) affine_kernel(AffineProblem p, Index tasks) {
   const int lane = threadIdx.x % kWarp;
   for (Index index = thread_index() / kWarp; index < tasks; index += thread_count() / kWarp) {
     const WarpTask task = warp_task<tile>(index, p.rows);
@@ -166,7 +166,7 @@ struct StepRows {
 };
 
 template <class T, int count, int tile>
-__global__ void __launch_bounds__(kThreads) lstm_kernel(StepsProblem p, StepRows step, Index tasks) {
+__global__ void __launch_bounds__(kThreads, 1) lstm_kernel(StepsProblem p, StepRows step, Index tasks) {
   const int lane = threadIdx.x % kWarp, gate = lane % kOutputs;
   for (Index index = thread_index() / kWarp; index < tasks; index += thread_count() / kWarp) {
     const WarpTask task = warp_task<tile>(index, step.rows);

@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import functional as vf
 from .._backends.reference.pooling import fold_taps, gather_taps
 from .._moments import Moments, Pair, widen, zero_var
+from .._ops.dispatch import backend
 from ..functional._checks import pair
 from .covariance import SharedUse, Site, output_covariance
 from .rules.table import Rule, name_of
@@ -254,7 +255,8 @@ class AdjointRun(Run):
                 else p.detach()
                 for p, is_derived in zip((weight, bias), derived, strict=True)
             ]
-            out = super().affine(function, twin, x, *map_leaves(lift, constant), **options)
+            with backend("reference"):  # the fused ops' backward cannot be batched
+                out = super().affine(function, twin, x, *map_leaves(lift, constant), **options)
         if isinstance(weight, Uncertain) and isinstance(x, Moments):
             out = self.add_noise(out, twin(var, parts[0].var.detach(), None))
         for index, parameter in enumerate((weight, bias)):
@@ -295,7 +297,8 @@ class AdjointRun(Run):
             (args, kwargs),
         )
         fresh = iter(moments_in(function(*certain_args, **certain_kwargs)))
+        with backend("reference"):
+            result = super().moments_of_user_rule(function, args, kwargs)
         return map_leaves(
-            lambda y: self.add_noise(y, next(fresh).var) if isinstance(y, Moments) else y,
-            super().moments_of_user_rule(function, args, kwargs),
+            lambda y: self.add_noise(y, next(fresh).var) if isinstance(y, Moments) else y, result
         )

@@ -12,9 +12,9 @@ from .._options import Approx, rule_for
 from ..nn._base import HasRho, Switchable
 from ..nn._recurrent import adopt
 from .adjoint_run import AdjointRun
+from .dynamo import prepare_dynamo
 from .parameters import checked_weight_var, uncertain_parameters
 from .rho_table import RhoTable
-from .rules import activations, affine, arithmetic, attention, moves, noise, recurrent  # noqa: F401
 from .run import Observer, Run
 from .scope import describe
 from .shadow import noisy_shadow, resolve_flags, shadow
@@ -98,6 +98,8 @@ class Converted(Switchable):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._propagation_on:
             return self._call(self._plain[0], args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            prepare_dynamo()
         output, run = self._run(args, kwargs)
         if not torch.compiler.is_compiling():
             self._warn_about(run)

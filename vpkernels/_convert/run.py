@@ -14,7 +14,7 @@ from .._backends.reference.affine import Rho
 from .._moments import Moments, zero_var
 from .._options import Approx
 from ..functional._checks import pair
-from .rules.table import NoRule, Rule, is_random, module_rules, name_of, rules
+from .rules.table import NoRule, Rule, is_random, module_rules, name_of, rule_of
 from .scope import Scope, active, describe
 from .structure import map_leaves
 from .value import Uncertain, View, shares_memory
@@ -88,7 +88,7 @@ class Run(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        rule = rules.get(func)
+        rule = rule_of(func)
         if (
             self.written
             and not (rule is not None and rule.shape_only)

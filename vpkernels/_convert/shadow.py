@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn._base import Switchable
 from ..nn._gaussian import GaussianWeights
 from .rules.table import module_rules
 from .scope import Scope, describe
@@ -37,7 +38,7 @@ def _redirected(value: Any, copies: dict[int, nn.Module]) -> Any:
 
 
 def shadow(net: nn.Module) -> nn.Module:
-    """A copy with every flag off."""
+    """A copy that is the plain model in evaluation: every flag off, and no propagation."""
     if not isinstance(net, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, got {type(net).__name__}")
     net = getattr(net, "_orig_mod", net)  # the result of torch.compile
@@ -48,6 +49,8 @@ def shadow(net: nn.Module) -> nn.Module:
             if name != "_compiled_call_impl":
                 state[name] = value if name in _SHARED else _redirected(value, copies)
         state["training"] = False
+        if isinstance(module, Switchable):
+            state["_propagation_on"] = False
     return copies[id(net)]
 
 

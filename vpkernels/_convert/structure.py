@@ -26,7 +26,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         return change(value)
     if not _pytree.tree_is_leaf(value):
         return _pytree.tree_map(
-            lambda item: map_leaves(change, item), value, lambda item: item is not value
+            lambda item: map_leaves(change, item), value, is_leaf=lambda item: item is not value
         )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         result = copy.copy(value)

@@ -20,6 +20,7 @@ from torch import nn
 from ..nn._base import Switchable
 
 _NOISE = re.compile(r"drop|stochastic_depth|noise", re.IGNORECASE)
+_ATTENTION = re.compile("attention|attn")
 _RANDOM = re.compile(r"(bernoulli|rand|randn|normal|uniform)(_|_like)?$")
 _TORCH_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout([123]d|_)?$")
 _OTHER_USES = {"batch_norm", "instance_norm", "rrelu"}
@@ -58,7 +59,9 @@ def _functions(cls: type) -> list[FunctionType]:
             for name, member in vars(base).items():
                 function = getattr(member, "fget", None) or getattr(member, "__func__", member)
                 if isinstance(function, FunctionType) and name not in _NOT_ON_THE_PATH:
-                    methods.setdefault(name, []).append(inspect.unwrap(function))
+                    overrides = methods.setdefault(name, [])
+                    if not overrides or name in overrides[-1].__code__.co_names:  # by super()
+                        overrides.append(inspect.unwrap(function))
     own = [f for group in methods.values() for f in group if f.__module__ == cls.__module__]
     pending, found = [*methods.get("forward", []), *own], []
     while pending:
@@ -175,7 +178,7 @@ def _names_noise(module: nn.Module, name: str) -> bool:
 
 def _is_inert(module: nn.Module, action: str) -> bool:
     """A namespace or a stored number, as opposed to something that is called or computed."""
-    stored = module.__dict__.get(action)
+    stored = inspect.getattr_static(module, action, None)
     return (
         action in _NAMESPACES or action == "<zero>" or isinstance(stored, int | float | ModuleType)
     )
@@ -188,8 +191,13 @@ def _branch_flag(module: nn.Module, read: _Read) -> Flag:
     changes_evaluation = not all(_is_inert(module, action) for action in evaluation)
     others = {a for a in training if a not in noise and not _is_inert(module, a)}
     if not noise:
-        mentions = any(_names_noise(module, name) or "attention" in name for name in read.names)
-        if mentions and not others and not changes_evaluation and "<zero>" in evaluation:
+        mentions = any(_names_noise(module, name) or _ATTENTION.search(name) for name in read.names)
+        if (
+            mentions
+            and "<call>" not in others
+            and not changes_evaluation
+            and "<zero>" in evaluation
+        ):
             return Flag.ON  # p = self.p if self.training else 0
         owns_noise = any(_is_noise_layer(child) for child in module.children())
         if not (owns_noise and others == {"<call>"}):  # a dropout held in a local variable

@@ -22,6 +22,7 @@ from .subject import Subject
 _STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
 _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i in range(1, 21)])
 _ITERATIONS = 30
+_MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
 
 
 class _Batch(NamedTuple):
@@ -83,7 +84,14 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
             f"class index for each, got a target of shape {tuple(target.shape)}"
         )
     are_probabilities = bool(((output.mean >= 0) & (output.mean <= 1)).all())
-    weights = widen(output.mean if are_probabilities else vf.softmax(output, 1).mean)
+    if are_probabilities:
+        weights = widen(output.mean)
+    elif output.shape[1] <= _MOST_CLASSES_INTEGRATED:
+        weights = scores.class_probabilities(output.rearrange(lambda t: t.movedim(1, -1))).movedim(
+            -1, 1
+        )
+    else:
+        weights = widen(vf.softmax(output, 1).mean)
     chosen = weights.gather(1, target.long().unsqueeze(1)) / weights.sum(1, keepdim=True)
     return chosen.clamp_min(1e-30).log().sum().item()
 

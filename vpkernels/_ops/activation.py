@@ -18,11 +18,11 @@ def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
         return reference.activate(mean, var, rule)
     if is_direct(mean, var):
         return kernels(name).activate(mean, var, rule)
-    return _forward(mean, var, *rule, name)
+    return activation_op(mean, var, *rule, name)
 
 
 @torch.library.custom_op("vpkernels::activation", mutates_args=())
-def _forward(
+def activation_op(
     mean: Tensor, var: Tensor, function: int, approx: int, probit_scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     return kernels(backend).activate(mean.contiguous(), var, (function, approx, probit_scale))
@@ -64,20 +64,6 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     return *activation_backward(*ctx.saved_tensors, *grads, *ctx.options), *unused
 
 
-_forward.register_fake(_same_shapes)
+activation_op.register_fake(_same_shapes)
 activation_backward.register_fake(_same_shapes)
-_forward.register_autograd(_backward, setup_context=_save)
-
-
-class KernelActivation(torch.autograd.Function):
-    """The kernel pair in the form that torch.func.vjp accepts, for the recurrent backward."""
-
-    @staticmethod
-    def forward(mean: Tensor, var: Tensor, *options: Any) -> Pair:
-        return _forward(mean, var, *options)
-
-    setup_context = staticmethod(_save)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, *grads)
+activation_op.register_autograd(_backward, setup_context=_save)

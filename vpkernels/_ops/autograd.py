@@ -1,6 +1,8 @@
 """What the ops' backward functions share."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +22,32 @@ def rho_value(rho: Tensor) -> float:
     return value
 
 
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """The dispatcher runs a custom op's body with autograd's keys excluded; let them back in."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
+        yield
+
+
 def gradients_of(
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor | None],
     needed: Sequence[bool],
     output_grads: Sequence[Tensor],
 ) -> list[Tensor | None]:
-    """Differentiate `function` by running it again. The result can itself be differentiated."""
-    wanted = [i for i, x in enumerate(inputs) if x is not None and needed[i]]
-
-    def of_wanted(*values: Tensor) -> tuple[Tensor, ...]:
-        replaced = dict(zip(wanted, values, strict=True))
-        return tuple(function(*[replaced.get(i, x) for i, x in enumerate(inputs)]))
-
-    pull_back = torch.func.vjp(of_wanted, *[inputs[i] for i in wanted])[1]
-    grads = dict(zip(wanted, pull_back(tuple(output_grads)), strict=True))
-    return [grads.get(i) for i in range(len(inputs))]
+    """Differentiate `function` by running it again; twice differentiably if gradients are on."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh nodes, because one input may have been computed from another.
+        nodes: list[Any] = [
+            x if x is None or not need else x.view_as(x) if again else x.detach().requires_grad_()
+            for x, need in zip(inputs, needed, strict=False)
+        ]
+        wanted = [x for x, need in zip(nodes, needed, strict=False) if need]
+        pairs = zip(function(*nodes), output_grads, strict=True)
+        outputs, grads = zip(*[(y, grad) for y, grad in pairs if y.requires_grad], strict=True)
+        found = iter(
+            torch.autograd.grad(outputs, wanted, grads, create_graph=again, materialize_grads=True)
+        )
+    return [next(found) if need else None for need in needed[: len(inputs)]]

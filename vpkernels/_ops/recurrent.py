@@ -14,8 +14,8 @@ from .._backends.reference import recurrent as reference
 from .._backends.reference.recurrent import Layer, State
 from .._moments import Pair
 from .._options import CUBATURE
-from .activation import KernelActivation
-from .autograd import gradients_of, rho_tensor, rho_value
+from .activation import activation_op
+from .autograd import autograd_inside_op, gradients_of, rho_tensor, rho_value
 from .dispatch import choose, is_direct, kernels
 
 _TENSORS = 13  # mean, var, the state's four, five weights and biases, and two ρ
@@ -106,7 +106,7 @@ def _gradients(
     sizes = _sizes(batch_sizes, tensors[0], State(*tensors[2:6]))
     activation: dict[str, Any] = {}
     if backend != "reference":
-        activation["act"] = lambda m, v, rule: KernelActivation.apply(m, v, *rule, backend)
+        activation["act"] = lambda m, v, rule: activation_op(m, v, *rule, backend)
     return gradients_of(run, tensors, needed, grads)
 
 
@@ -125,8 +125,9 @@ def _recurrent_backward(
     backend: str,
 ) -> list[Tensor]:
     settings = cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
-    with torch.no_grad():
-        found = _gradients(tensors, needed, grads, (batch_sizes, *settings, backend))
+    with autograd_inside_op(), torch.no_grad():
+        constants = [None if t is None else t.detach() for t in tensors]
+        found = _gradients(constants, needed, grads, (batch_sizes, *settings, backend))
     return [g.clone(memory_format=torch.contiguous_format) for g in found if g is not None]
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -90,6 +91,10 @@ def make_adaptive_max_pool(dims: int, fold: Fold | None = None) -> Callable[...,
     return adaptive_max_pool
 
 
+def _along(values: Tensor, axis: int) -> Tensor:
+    return values.reshape([-1] + [1] * (-axis - 1))
+
+
 def _avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
     def avg_pool(
         x: Value,
@@ -107,15 +112,16 @@ def _avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
         ones = var.new_ones((1, *_spatial(x, dims)))
         window: list[Any] = [kernel_size, stride or kernel_size, padding, ceil_mode]
         options = [*window, count_include_pad, *([divisor_override] if divisor_override else [])]
-        if dims == 1:  # it has no divisor_override, so count in two dimensions
-            flat = [
-                (neutral, *per_axis(size, 1, "size"))
-                for neutral, size in zip((1, 1, 0), window, strict=False)
-            ]
-            counts = F.avg_pool2d(ones[None], flat[0], flat[1], flat[2], ceil_mode, True, 1)[0]
-        else:
-            counts = twin(ones, *window, True, 1)
-        independent = twin(var, *options) * (twin(ones, *options) / counts)
+        # Within a window all weights are equal: the average of ones over the number of terms.
+        weights = twin(ones, *options)
+        geometry = zip(
+            ones.shape[1:], *[per_axis(v, dims, "size") for v in window[:3]], strict=True
+        )
+        for axis, (length, kernel, step, pad) in enumerate(geometry, -dims):
+            start = torch.arange(weights.shape[axis], device=var.device) * step - pad
+            terms = (start + kernel).clamp_max(length) - start.clamp_min(0)
+            weights = weights / _along(terms, axis)
+        independent = twin(var, *options) * weights
         out_var = bounded(var, independent, lambda s: twin(s, *options), checked_rho(rho))
         return Moments(twin(mean, *options), out_var)
 
@@ -129,7 +135,7 @@ def _adaptive_avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., 
         independent = twin(var, output_size)
         for axis, length in enumerate(_spatial(x, dims), -dims):
             start, end = adaptive_bounds(length, independent.shape[axis], var.device)
-            independent = independent / (end - start).reshape([-1] + [1] * (-axis - 1))
+            independent = independent / _along(end - start, axis)
         out_var = bounded(var, independent, lambda s: twin(s, output_size), checked_rho(rho))
         return Moments(twin(mean, output_size), out_var)
 

@@ -37,6 +37,8 @@ def sliding_axis(
 
 
 def adaptive_axis(length: int, outputs: int) -> Axis:
+    if outputs < 1:
+        raise ValueError(f"output_size must be positive, got {outputs}")
     longest = length // outputs + (2 if length % outputs else 0)
     return length, outputs, longest, 0, 0, 1
 

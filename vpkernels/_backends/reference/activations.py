@@ -13,6 +13,7 @@ from ..._moments import Pair, root, widen
 from ..._options import CUBATURE, IDENTITY, PROBIT, RELU, TANH, TAYLOR, Rule
 
 _TAIL_CAP = 12.0
+_LARGEST = 1e37  # tanh doubles its argument, which may overflow
 # Six-point Gauss–Hermite, as (node², weight) for each pair of nodes.
 _HERMITE = (
     (0.3803270183793, 0.4088284695560),
@@ -87,6 +88,7 @@ def _sigmoid_wide(m: Tensor, v: Tensor) -> Pair:
 
 
 def _sigmoid(m: Tensor, v: Tensor, approx: int, probit_scale: float) -> Pair:
+    m, v = m.clamp(-_LARGEST, _LARGEST), v.clamp_max(_LARGEST)
     if approx == TAYLOR:
         return torch.sigmoid(m), _sigmoid_slope(m).square() * v
     if approx == PROBIT:

@@ -47,9 +47,16 @@ def activation(
 
 
 @triton.jit
+def _rounded_to_bfloat16(x: tensor) -> tensor:
+    """As a float32: the interpreter truncates when it narrows, and cannot multiply bfloat16."""
+    bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+    return ((bits + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _dot(a: tensor, b: tensor, total: tensor, DTYPE: constexpr, PRECISION: constexpr) -> tensor:
-    if INTERPRETED:  # the interpreter's dot cannot take bfloat16
-        a, b = a.to(DTYPE).to(tl.float32), b.to(DTYPE).to(tl.float32)
+    if INTERPRETED and DTYPE == tl.bfloat16:
+        a, b = _rounded_to_bfloat16(a), _rounded_to_bfloat16(b)
     else:
         a, b = a.to(DTYPE), b.to(DTYPE)
     return tl.dot(a, b, total, input_precision=PRECISION)

@@ -122,7 +122,7 @@ def _sigmoid_narrow(m: tensor, v: tensor) -> tuple:
 
 @triton.jit
 def _add_term(
-    sums: tuple, m: tensor, v: tensor, first: constexpr, second: constexpr, width: constexpr
+    sums: tl.tuple, m: tensor, v: tensor, first: constexpr, second: constexpr, width: constexpr
 ) -> tuple:
     k = tl.rsqrt(width + v)
     _, density, mass = _normal_tail(tl.abs(m * k), 1.0)
@@ -139,7 +139,7 @@ def _add_term(
 
 
 @triton.jit
-def _choose(first: tensor, a: tuple, b: tuple) -> tuple:
+def _choose(first: tensor, a: tl.tuple, b: tl.tuple) -> tuple:
     return (
         tl.where(first, a[0], b[0]),
         tl.where(first, a[1], b[1]),
@@ -177,6 +177,8 @@ def _sigmoid_exact(m: tensor, v: tensor) -> tuple:
 @triton.jit
 def scaled_sigmoid(m: tensor, v: tensor, k: tensor, c: tensor, APPROX: constexpr) -> tuple:
     """The response of k σ(k x) + 1 − k: the sigmoid for k = 1 and tanh for k = 2."""
+    m = tl.where(m > 1e37, 1e37, tl.where(m < -1e37, -1e37, m))  # room to scale them
+    v = tl.where(v > 1e37, 1e37, v)
     m, kk = k * tl.where(v >= 0, m, float("nan")), k * k
     if APPROX == TAYLOR:
         r = _sigmoid_taylor(m, kk * v)

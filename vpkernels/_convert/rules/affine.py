@@ -62,6 +62,11 @@ def _matmul(input: Any, other: Any) -> Moments:
     return _product(torch.matmul, input, other)
 
 
+@rule("__rmatmul__")
+def _rmatmul(input: Any, other: Any) -> Moments:
+    return _matmul(other, input)
+
+
 @rule(torch.addmm, torch.Tensor.addmm, torch.baddbmm, takes_values=True)
 def _add_product(input: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
     return active.run.traced(lambda: (a @ b) * alpha + input * beta if beta else (a @ b) * alpha)
@@ -116,7 +121,7 @@ class _Largest(NamedTuple):
 def _max(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _amax(input)
-    if not isinstance(dim, int) or active.run.is_adjoint:
+    if not isinstance(dim, int):
         raise NoRule("and another tensor")
     return _Largest(_amax(input, dim, keepdim), None)
 

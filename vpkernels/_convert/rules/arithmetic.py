@@ -52,6 +52,16 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Moments
     return Moments(input.mean / other, input.var / other / other)
 
 
+@rule("__rtruediv__")
+def _rdiv(input: Any, other: Any) -> Moments:
+    return _div(other, input)
+
+
+@rule("__rpow__")
+def _rpow(input: Any, other: Any) -> Moments:
+    return _pow(other, input)
+
+
 @rule("pow __pow__")
 def _pow(input: Any, exponent: Any) -> Moments:
     if not isinstance(exponent, int | float) or exponent not in (1, 2):

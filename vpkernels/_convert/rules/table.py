@@ -1,6 +1,8 @@
 """The table from torch functions and module classes to their rules."""
 
+import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -28,14 +30,30 @@ class NoRule(Exception):
     """Raised by a rule for arguments that it does not cover; the message says which."""
 
 
+_SPACES = torch, Tensor, F, torch.special, operator  # strict export passes on `operator`'s
+
 rules: dict[Any, Rule] = {}
 module_rules: dict[type, Rule] = {}
+_python_methods: dict[str, Rule] = {}
 
 
 def named(name: str) -> list[Any]:
     """The function under each of its spellings."""
-    found = [getattr(space, name, None) for space in (torch, Tensor, F, torch.special)]
+    found = [getattr(space, name, None) for space in _SPACES]
     return [f for f in found if callable(f) and not isinstance(f, type)]
+
+
+def rule_of(func: Any) -> Rule | None:
+    if torch.compiler.is_compiling() and getattr(func, "__name__", "") in _python_methods:
+        return _python_methods[func.__name__]
+    return rules.get(func)
+
+
+def index_python_methods() -> None:
+    """torch.compile does not recognise as keys the methods that Tensor defines in Python."""
+    for func, entry in rules.items():
+        if isinstance(func, FunctionType) and getattr(Tensor, func.__name__, None) is func:
+            _python_methods[func.__name__] = entry
 
 
 def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
@@ -94,7 +112,8 @@ def register_rule(target: Any, function: Callable[..., Any] | None = None) -> An
 
 
 def name_of(func: Any) -> str:
-    return torch.overrides.resolve_name(func) or getattr(func, "__name__", repr(func))
+    full_name = None if torch.compiler.is_compiling() else torch.overrides.resolve_name(func)
+    return full_name or getattr(func, "__name__", repr(func))
 
 
 _RANDOM_NAMES = """
@@ -109,7 +128,7 @@ _RANDOM |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
 
 def is_random(func: Any) -> bool:
     if isinstance(func, torch._ops.OpOverloadPacket):
-        func = getattr(func, func.overloads()[0])
+        return not torch.compiler.is_compiling() and is_random(getattr(func, func.overloads()[0]))
     if isinstance(func, torch._ops.OpOverload):
         return torch.Tag.nondeterministic_seeded in func.tags
     return func in _RANDOM

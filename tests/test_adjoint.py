@@ -1,0 +1,178 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.ops import StochasticDepth
+from truth import Forward, assert_as_sampled, assert_same, mc_dropout, random_moments, std_error
+
+import vpkernels as vp
+from vpkernels._convert import covariance
+
+
+def adjoint(net, **options):
+    return vp.convert(net, method="adjoint", **options)
+
+
+def test_covariance_is_exact_for_a_linear_network(monkeypatch):
+    first, second = nn.Linear(5, 6), nn.Linear(6, 4)
+    x, model = torch.randn(3, 5), adjoint(nn.Sequential(nn.Dropout(0.2), first, second))
+    matrix = second.weight @ first.weight
+    expected = matrix * (0.25 * x[:, None] ** 2) @ matrix.T
+    for held in (1 << 27, 45, 1):  # one block of outputs, uneven blocks, one output at a time
+        monkeypatch.setattr(covariance, "_HELD_ELEMENTS", held)
+        torch.testing.assert_close(model.covariance(x), expected)
+        torch.testing.assert_close(model(x).var, expected.diagonal(0, 1, 2))
+
+
+def test_it_keeps_the_correlations_that_forward_propagation_drops():
+    net, x = Forward(lambda _, x: (lambda h: h + 2 * h)(F.dropout(x, 0.5))), torch.ones(2, 1)
+    assert adjoint(net)(x).var.tolist() == [[9], [9]]
+
+
+def sequence_first(self, x):
+    h = self.drop(self.a(x.transpose(0, 1)).tanh())
+    return self.b(self.drop(h.reshape(-1, 8)).view(4, -1, 8).mean(0))
+
+
+def twice(self, x):
+    return self.b(self.a(self.a(x[:, 0]).tanh()))
+
+
+def sdpa(self, x):
+    h = self.a(x)[:, None]
+    mask = torch.ones(4, 4, dtype=torch.bool).triu(1)  # the last query sees nothing
+    return self.b(F.scaled_dot_product_attention(h, h, h, mask, 0.2).mean((1, 2)))
+
+
+def head(layer, pick=lambda y: y):
+    return Forward(
+        lambda self, x: self.b(pick(self.layer(x)).mean(1)), layer=layer, b=nn.Linear(8, 3)
+    )
+
+
+def linears(function, **more):
+    return Forward(function, **{"a": nn.Linear(8, 8), "b": nn.Linear(8, 3), **more})
+
+
+SOURCES = {
+    "sequence first": lambda: linears(sequence_first, drop=nn.Dropout(0.1)),
+    "channel dropout": lambda: head(nn.Dropout1d(0.2)),
+    "stochastic depth by row": lambda: head(StochasticDepth(0.2, "row")),
+    "stochastic depth by batch": lambda: head(StochasticDepth(0.2, "batch")),
+    "alpha dropout": lambda: head(nn.AlphaDropout(0.2)),
+    "Gaussian noise": lambda: head(nn.Sequential(vp.nn.GaussianDropout(0.1), vp.nn.GaussianNoise(0.1))),
+    "word types": lambda: Forward(lambda self, x: self.table((x[..., 0] > 0).long()).sum(1), table=vp.nn.Embedding(2, 3, dropout=0.2)),
+    "Gaussian weights": lambda: linears(lambda self, x: self.b(x[:, 0]), b=vp.nn.GaussianLinear(8, 3, init_var=0.01)),
+    "Gaussian weights over time": lambda: head(vp.nn.GaussianLinear(8, 8, init_var=0.01)),
+    "Gaussian weights used twice": lambda: linears(twice, a=vp.nn.GaussianLinear(8, 8, init_var=0.003)),
+    "Gaussian convolution": lambda: head(vp.nn.GaussianConv2d(1, 1, 3, padding=1, init_var=0.01)),
+    "dropped weights": lambda: linears(lambda self, x: F.linear(x[:, 0], F.dropout(self.b.weight, 0.2))),
+    "variational LSTM": lambda: head(vp.nn.LSTM(8, 8, batch_first=True, input_dropout=0.1, recurrent_dropout=0.1), lambda y: y[0]),
+    "attention dropout": lambda: linears(sdpa),
+    "multi-head attention": lambda: linears(lambda self, x: self.b(self.a(x, x, x)[0].mean(1)), a=nn.MultiheadAttention(8, 2, 0.2, batch_first=True)),
+    "transformer": lambda: head(nn.TransformerEncoderLayer(8, 2, 16, 0.05, batch_first=True)),
+    "op without a rule": lambda: linears(lambda self, x: self.b(F.normalize(self.a(x).sin().flatten(1))[:, :8]), a=vp.nn.GaussianNoise(0.1)),
+    "max pool": lambda: linears(lambda self, x: self.b(F.max_pool1d(self.a(F.dropout(x, 0.2)).mT, 4)[..., 0])),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_matches_sampling_and_a_row_alone_equals_it_in_a_batch(source):
+    net, x = SOURCES[source](), torch.randn(4, 4, 8)
+    if source == "Gaussian convolution":
+        net = Forward(lambda self, x: self.net(x[:, None]).sum(1), net=net)
+    model = adjoint(net.eval())
+    out, full = model(x), model.covariance(x)
+    gaussian = source.startswith(("Gaussian w", "Gaussian c"))  # their own forward does not sample
+    sampled = vp.monte_carlo(net, x, samples=2000) if gaussian else mc_dropout(net, x, samples=2000)
+    # Where correlated values meet a strong nonlinearity the method is an approximation.
+    approximate = source in ("transformer", "variational LSTM", "max pool")
+    assert_as_sampled(out, sampled, 0.12 if approximate else 0.05)
+    for row in range(4):
+        assert_same(
+            model(x[row : row + 1]),
+            out.rearrange(lambda t, r=row: t[r : r + 1]),
+            rtol=1e-3,
+            atol=1e-6,
+        )
+        torch.testing.assert_close(
+            model.covariance(x[row : row + 1])[0], full[row], rtol=1e-3, atol=1e-6
+        )
+
+
+def test_outputs_whose_first_axis_is_not_the_batch():
+    net, x = vp.nn.GRU(3, 2, input_dropout=0.1), random_moments(4, 5, 3)
+    assert_same(adjoint(net)(x)[0], adjoint(net, batch_dim=1)(x)[0])
+    with pytest.raises(ValueError, match="pass batch_dim"):
+        adjoint(nn.Sequential(nn.Dropout(), Forward(lambda _, x: x.cumsum(0))))(
+            torch.ones(100, 100)
+        )
+
+
+def test_grad_modes_leave_no_trace():
+    net, x = (
+        nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2)),
+        torch.randn(3, 4),
+    )
+    model = adjoint(net)
+    expected = model(x)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_same(model(x * 1), expected)
+    assert not expected.mean.requires_grad and all(p.grad is None for p in net.parameters())
+
+
+def test_nan_stays_in_its_row():
+    x = torch.randn(3, 4)
+    x[1, 0] = torch.nan
+    out = adjoint(nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)))(x)
+    assert out.var.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
+
+
+def test_many_outputs_are_refused_unless_some_are_chosen():
+    net, x = nn.Sequential(nn.Dropout(), nn.Linear(4, 1000)), torch.randn(2, 4)
+    with pytest.raises(ValueError, match=r"1000 values per row.*limit is 256.*topk"):
+        adjoint(net)(x)
+    top = adjoint(net, outputs=lambda y: y.topk(3))(x)
+    assert_same(top.values, vp.convert(net)(x).rearrange(lambda t: t.gather(1, top.indices)))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x + torch.randn_like(x),
+        lambda x: torch.tensor(x.tolist()),
+        lambda x: vp.functional.dropout(torch.ones(2)),
+    ],
+)
+def test_noise_that_it_cannot_follow_is_an_error(op):
+    with pytest.raises(NotImplementedError):
+        adjoint(Forward(lambda _, x: op(F.dropout(x))))(torch.ones(2, 2))
+
+
+def test_class_probabilities_need_the_covariance():
+    common = nn.Linear(16, 3)
+    common.weight.data = 1 + 0.2 * torch.randn(3, 16)  # logits that move together
+    net, x = nn.Sequential(nn.Dropout(0.3), common), torch.randn(5, 16)
+    draws = net.train()(x.expand(20000, -1, -1)).softmax(-1).detach()
+    truth = torch.special.entr(draws.mean(0)).sum(-1) - torch.special.entr(draws).sum(-1).mean(0)
+    logits, cov = adjoint(net)(x), adjoint(net).covariance(x)
+    torch.testing.assert_close(
+        vp.scores.class_probabilities(logits, cov), draws.mean(0), atol=0.01, rtol=0
+    )
+    torch.testing.assert_close(vp.scores.mutual_information(logits, cov), truth, rtol=0.1, atol=0)
+    assert (vp.scores.mutual_information(logits) > 3 * truth).all()
+
+
+def test_a_hugging_face_model_with_padding():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(
+        vocab_size=50, dim=32, n_layers=2, n_heads=2, hidden_dim=64
+    )
+    net = transformers.DistilBertForSequenceClassification(config)
+    ids, mask = torch.randint(50, (3, 6)), torch.arange(6) < torch.tensor([[6], [2], [4]])
+    out = adjoint(net)(input_ids=ids, attention_mask=mask)
+    assert (
+        std_error(out.logits, mc_dropout(net, ids, mask, samples=800, pick=lambda y: y.logits))
+        < 0.1
+    )

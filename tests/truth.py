@@ -1,0 +1,114 @@
+"""Independent truth: numerical integration and sampling, with no code of the package in them."""
+
+import copy
+
+import torch
+from torch import nn
+
+import vpkernels as vp
+
+
+def integrate(f, mean, std):
+    """The mean and variance of f(N(mean, std²)), by a fine grid in float64."""
+    z = torch.linspace(-13, 13, 20801, dtype=torch.float64)
+    weights = (-z * z / 2).softmax(0)
+    values = f(mean.double().cpu()[..., None] + std.double().cpu()[..., None] * z)
+    first = values @ weights
+    return first, (values - first[..., None]).square() @ weights
+
+
+def random_moments(*shape, scale=1.0, dtype=torch.float32, device="cpu"):
+    mean, var = torch.randn(shape), scale * (0.05 + torch.rand(shape))
+    var_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    return vp.Moments(mean.to(device, dtype), var.to(device, var_dtype))
+
+
+def draw(x):
+    return x.mean + x.var.sqrt() * torch.randn_like(x.mean) if isinstance(x, vp.Moments) else x
+
+
+@torch.no_grad()
+def sample(f, *inputs, samples=20000):
+    """The moments of f of independent Gaussian inputs."""
+    batched = torch.vmap(lambda _: f(*map(draw, inputs)), randomness="different")
+    var, mean = torch.var_mean(batched(torch.empty(samples)), 0)
+    return vp.Moments(mean, var)
+
+
+@torch.no_grad()
+def mc_dropout(net, *args, samples=4000, train=None, pick=lambda y: y):
+    """Sets the flags itself: `train` picks the modules, by default all but batch norm."""
+    net = copy.deepcopy(net)
+    for module in net.modules():
+        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        module.training = not is_batch_norm if train is None else train(module)
+    draws = [pick(net(*[copy.deepcopy(draw(x)) for x in args])) for _ in range(samples)]
+    var, mean = torch.var_mean(torch.stack(draws), 0)
+    return vp.Moments(mean, var)
+
+
+def std_error(ours, reference):
+    floor = 1e-6 * reference.var.mean()
+    return (
+        ((ours.var.clamp_min(floor) / reference.var.clamp_min(floor)).log() / 2)
+        .square()
+        .mean()
+        .sqrt()
+        .item()
+    )
+
+
+def assert_as_sampled(ours, reference, tolerance=0.03):
+    assert ours.shape == reference.shape
+    assert reference.var.max() > 0
+    error = std_error(ours, reference)
+    assert error < tolerance
+    gap = (ours.mean - reference.mean).square().mean() / reference.var.mean()
+    assert gap.sqrt() < 1.5 * tolerance
+
+
+def assert_same(a, b, **tolerances):
+    torch.testing.assert_close(a.mean, b.mean, **tolerances)
+    torch.testing.assert_close(a.var, b.var, **tolerances)
+
+
+def to_double(value):
+    if isinstance(value, vp.Moments):
+        return value.rearrange(to_double)
+    if isinstance(value, tuple | list):
+        return type(value)(map(to_double, value))
+    return value.detach().cpu().double() if isinstance(value, torch.Tensor) else value
+
+
+def in_float64(function, *args, **kwargs):
+    """The definition: the reference backend in double precision."""
+    with vp.backend("reference"):
+        return function(*to_double(args), **{k: to_double(v) for k, v in kwargs.items()})
+
+
+def assert_near(actual, expected, tolerance):
+    """Each element is within `tolerance` of its own size plus a typical element's."""
+    pairs = (
+        zip(actual, expected, strict=True) if not torch.is_tensor(actual) else [(actual, expected)]
+    )
+    for a, b in pairs:
+        if isinstance(a, vp.Moments):
+            assert_near(a, b, tolerance)
+            continue
+        scale = b.abs().mean().item() if b.numel() else 0
+        torch.testing.assert_close(
+            to_double(a), to_double(b), rtol=tolerance, atol=tolerance * scale + 1e-7
+        )
+
+
+class Forward(nn.Module):
+    """A model whose forward is `function(self, *args)`, with the given attributes."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
