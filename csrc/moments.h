@@ -72,16 +72,29 @@ VP_INLINE Response relu_exact(Real m, Real v) {
   return {mean, var, active, 0.5f * at_kink, 2.f * mean * inactive, active - mean * at_kink};
 }
 
-// The same moments in two thirds of the operations, without the slopes: g and u = Q/g − a come
-// straight from the polynomials of bench/studies/fit_normal_tail.py.
-VP_INLINE Gaussian relu_forward(Real m, Real v) {
-  const Real s = root(v), a = capped(magnitude(m) / (s + 1e-30f), kTailCap), a2 = a * a;
-  const Real low = (-1.32574479f - 1.80826881f * a) + a2 * (-0.411064763f - 0.0440669599f * a);
-  const Real high = (0.00403318437f - 0.000163143657f * a) + a2 * (-2.46101298e-06f + 2.87595224e-07f * a);
-  const Real g = a >= kTailCap ? splat(0.f) : power_of_two(low + a2 * a2 * high);
-  const Real u = 1.f / (0.797903004f + a * (0.272831933f + a * (0.038449219f + a * (-0.00340993188f + 0.000109317788f * a))));
-  const auto positive = m > 0.f;
-  return {(positive ? m : splat(0.f)) + s * g, v * (positive ? 1.f - g * (u + g + (a + a)) : g * (u - g))};
+// The same moments in two thirds of the operations, without the slopes: log₂ g and 1 / (Q/g − a)
+// come straight from polynomials of bench/studies/fit_normal_tail.py. The CPU runs it by stages.
+VP_INLINE Real relu_distance(Real m, Real s) { return capped(magnitude(m) / (s + 1e-30f), kTailCap); }
+
+VP_INLINE Real relu_log_excess(Real a) {
+  const Real high = 0.00403318437f + a * (-0.000163143657f + a * (-2.46101298e-06f + 2.87595224e-07f * a));
+  return -1.32574479f + a * (-1.80826881f + a * (-0.411064763f + a * (-0.0440669599f + a * high)));
+}
+
+VP_INLINE Real relu_tail_ratio(Real a) {
+  return 1.f / (0.797903004f + a * (0.272831933f + a * (0.038449219f + a * (-0.00340993188f + 0.000109317788f * a))));
+}
+
+VP_INLINE Gaussian relu_assemble(Gaussian x, Real s, Real a, Real excess, Real u) {
+  const Real g = a >= kTailCap ? splat(0.f) : excess;
+  const auto positive = x.mean > 0.f;
+  const Real share = positive ? 1.f - g * (u + g + (a + a)) : g * (u - g);
+  return {(positive ? x.mean : splat(0.f)) + s * g, x.var * share};
+}
+
+VP_INLINE Gaussian relu_forward(Gaussian x) {
+  const Real s = root(x.var), a = relu_distance(x.mean, s);
+  return relu_assemble(x, s, a, power_of_two(relu_log_excess(a)), relu_tail_ratio(a));
 }
 
 VP_INLINE Response relu_taylor(Real m, Real v) {
@@ -214,7 +227,7 @@ VP_INLINE Response respond(Activation activation, Gaussian x) {
 }
 
 VP_INLINE Gaussian activate(Activation activation, Gaussian x) {
-  if (activation.function == Function::relu && activation.approx != Approx::taylor) return relu_forward(x.mean, x.var);
+  if (activation.function == Function::relu && activation.approx != Approx::taylor) return relu_forward(x);
   const Response r = respond(activation, x);
   return {r.mean, r.var};
 }

@@ -8,7 +8,6 @@ import vpkernels as vp
 from vpkernels._backends import native
 from vpkernels._ops import dispatch
 
-
 pytest.register_assert_rewrite("truth")
 
 
@@ -42,6 +41,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", targets, indirect=True)
 
 
+def filled_with_nan(allocate):
+    """So that an element which no kernel wrote shows."""
+
+    def filled(*args, **kwargs):
+        result = allocate(*args, **kwargs)
+        return result.fill_(torch.nan) if result.is_floating_point() else result
+
+    return filled
+
+
 @pytest.fixture
 def device(request, monkeypatch):
     """Forces one backend, and for `cpu` one instruction set. Gives the device that it runs on."""
@@ -49,14 +58,9 @@ def device(request, monkeypatch):
     if instruction_set:
         kernels = native.CpuKernels(native.extension.instruction_sets[instruction_set])
         monkeypatch.setitem(dispatch.loaded, "cpu", kernels)
-    new_empty = torch.Tensor.new_empty
-
-    def filled_with_nan(self, *args, **kwargs):  # so that an element no kernel wrote shows
-        result = new_empty(self, *args, **kwargs)
-        return result.fill_(torch.nan) if result.is_floating_point() else result
-
     if "compile" not in request.node.name:
-        monkeypatch.setattr(torch.Tensor, "new_empty", filled_with_nan)
+        for owner, allocator in ((torch.Tensor, "new_empty"), (torch, "empty_like")):
+            monkeypatch.setattr(owner, allocator, filled_with_nan(getattr(owner, allocator)))
     with vp.backend(name), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # its numpy
         yield "cpu" if name == "reference" else dispatch.SUPPORT[name].device

@@ -60,20 +60,41 @@ SOURCES = {
     "stochastic depth by row": lambda: head(StochasticDepth(0.2, "row")),
     "stochastic depth by batch": lambda: head(StochasticDepth(0.2, "batch")),
     "alpha dropout": lambda: head(nn.AlphaDropout(0.2)),
-    "Gaussian noise": lambda: head(nn.Sequential(vp.nn.GaussianDropout(0.1), vp.nn.GaussianNoise(0.1))),
-    "word types": lambda: Forward(lambda self, x: self.table((x[..., 0] > 0).long()).sum(1), table=vp.nn.Embedding(2, 3, dropout=0.2)),
-    "Gaussian weights": lambda: linears(lambda self, x: self.b(x[:, 0]), b=vp.nn.GaussianLinear(8, 3, init_var=0.01)),
+    "Gaussian noise": lambda: head(
+        nn.Sequential(vp.nn.GaussianDropout(0.1), vp.nn.GaussianNoise(0.1))
+    ),
+    "word types": lambda: Forward(
+        lambda self, x: self.table((x[..., 0] > 0).long()).sum(1),
+        table=vp.nn.Embedding(2, 3, dropout=0.2),
+    ),
+    "Gaussian weights": lambda: linears(
+        lambda self, x: self.b(x[:, 0]), b=vp.nn.GaussianLinear(8, 3, init_var=0.01)
+    ),
     "Gaussian weights over time": lambda: head(vp.nn.GaussianLinear(8, 8, init_var=0.01)),
-    "Gaussian weights used twice": lambda: linears(twice, a=vp.nn.GaussianLinear(8, 8, init_var=0.003)),
+    "Gaussian weights used twice": lambda: linears(
+        twice, a=vp.nn.GaussianLinear(8, 8, init_var=0.003)
+    ),
     "Gaussian convolution": lambda: head(vp.nn.GaussianConv2d(1, 1, 3, padding=1, init_var=0.01)),
-    "dropped weights": lambda: linears(lambda self, x: F.linear(x[:, 0], F.dropout(self.b.weight, 0.2))),
-    "variational LSTM": lambda: head(vp.nn.LSTM(8, 8, batch_first=True, input_dropout=0.1, recurrent_dropout=0.1), lambda y: y[0]),
+    "dropped weights": lambda: linears(
+        lambda self, x: F.linear(x[:, 0], F.dropout(self.b.weight, 0.2))
+    ),
+    "variational LSTM": lambda: head(
+        vp.nn.LSTM(8, 8, batch_first=True, input_dropout=0.1, recurrent_dropout=0.1), lambda y: y[0]
+    ),
     "attention dropout": lambda: linears(sdpa),
-    "multi-head attention": lambda: linears(lambda self, x: self.b(self.a(x, x, x)[0].mean(1)), a=nn.MultiheadAttention(8, 2, 0.2, batch_first=True)),
+    "multi-head attention": lambda: linears(
+        lambda self, x: self.b(self.a(x, x, x)[0].mean(1)),
+        a=nn.MultiheadAttention(8, 2, 0.2, batch_first=True),
+    ),
     "transformer": lambda: head(nn.TransformerEncoderLayer(8, 2, 16, 0.05, batch_first=True)),
-    "op without a rule": lambda: linears(lambda self, x: self.b(F.normalize(self.a(x).sin().flatten(1))[:, :8]), a=vp.nn.GaussianNoise(0.1)),
-    "max pool": lambda: linears(lambda self, x: self.b(F.max_pool1d(self.a(F.dropout(x, 0.2)).mT, 4)[..., 0])),
-}  # fmt: skip
+    "op without a rule": lambda: linears(
+        lambda self, x: self.b(F.normalize(self.a(x).sin().flatten(1))[:, :8]),
+        a=vp.nn.GaussianNoise(0.1),
+    ),
+    "max pool": lambda: linears(
+        lambda self, x: self.b(F.max_pool1d(self.a(F.dropout(x, 0.2)).mT, 4)[..., 0])
+    ),
+}
 
 
 @pytest.mark.parametrize("source", SOURCES)

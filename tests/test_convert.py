@@ -514,6 +514,17 @@ def test_copies_pickles_and_threads_agree():
         assert std_error(found[index], expected[index]) < 1e-4
 
 
+def test_a_sequential_is_fused_unless_a_hook_would_be_skipped(monkeypatch):
+    net = nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 2))
+    x, calls, linear = torch.randn(3, 4), [], vp.functional.linear
+    monkeypatch.setattr(vp.functional, "linear", lambda *a, **k: calls.append(k) or linear(*a, **k))
+    fused = vp.convert(net, rho=0.1)(x)
+    assert [(k["dropout"], k.get("activation")) for k in calls] == [(0.5, "relu"), (0.5, None)]
+    assert_same(fused, vp.layer_moments(vp.convert(net, rho=0.1), x)[""])
+    net[2].register_forward_hook(lambda module, args, output: output * 2)
+    torch.testing.assert_close(vp.convert(net, rho=0.1)(x).var, 4 * fused.var)
+
+
 def test_a_model_of_our_layers_converts_to_the_same_moments():
     net = nn.Sequential(
         vp.nn.Linear(4, 8, dropout=0.2, activation="sigmoid", approx="probit", rho=0.3),

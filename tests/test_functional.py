@@ -12,9 +12,18 @@ from vpkernels import functional as vf
 
 M = vp.Moments
 ACTIVATIONS = [
-    ("leaky_relu", (0.2,)), ("relu6", ()), ("hardtanh", (-1, 2)), ("hardsigmoid", ()), ("hardswish", ()),
-    ("gelu", ()), ("silu", ()), ("elu", (0.7,)), ("selu", ()), ("softplus", ()), ("softplus", (3.0,)),
-]  # fmt: skip
+    ("leaky_relu", (0.2,)),
+    ("relu6", ()),
+    ("hardtanh", (-1, 2)),
+    ("hardsigmoid", ()),
+    ("hardswish", ()),
+    ("gelu", ()),
+    ("silu", ()),
+    ("elu", (0.7,)),
+    ("selu", ()),
+    ("softplus", ()),
+    ("softplus", (3.0,)),
+]
 
 
 def test_dropout_on_ones():

@@ -15,11 +15,22 @@ from vpkernels._convert.structure import leaves
 
 SHAPES = {"1d": (2, 4, 6), "2d": (2, 4, 6, 5), "3d": (2, 4, 4, 3, 4)}
 ARGUMENTS = {
-    "Linear": (5, 3), "Conv": (4, 2, 2), "ConvTranspose": (4, 2, 2), "MaxPool": (2,), "AvgPool": (2,),
-    "AdaptiveMaxPool": (2,), "AdaptiveAvgPool": (2,), "BatchNorm": (4,), "InstanceNorm": (4,),
-    "LayerNorm": ((6, 5),), "GroupNorm": (2, 4), "Softmax": (1,), "LogSoftmax": (1,),
-    "Upsample": (None, 2, "bilinear"), "PReLU": (4,),
-}  # fmt: skip
+    "Linear": (5, 3),
+    "Conv": (4, 2, 2),
+    "ConvTranspose": (4, 2, 2),
+    "MaxPool": (2,),
+    "AvgPool": (2,),
+    "AdaptiveMaxPool": (2,),
+    "AdaptiveAvgPool": (2,),
+    "BatchNorm": (4,),
+    "InstanceNorm": (4,),
+    "LayerNorm": ((6, 5),),
+    "GroupNorm": (2, 4),
+    "Softmax": (1,),
+    "LogSoftmax": (1,),
+    "Upsample": (None, 2, "bilinear"),
+    "PReLU": (4,),
+}
 TWINS = [
     name
     for name in vp.nn.__all__
@@ -210,7 +221,8 @@ def test_10000_steps_stay_finite_in_bounded_memory():
     script = """
 import resource, torch, vpkernels as vp
 torch.set_grad_enabled(False)
-layer, x = vp.nn.LSTM(8, 64, input_dropout=0.3, recurrent_dropout=0.3, rho=0.1).eval(), torch.randn(10000, 16, 8)
+layer = vp.nn.LSTM(8, 64, input_dropout=0.3, recurrent_dropout=0.3, rho=0.1).eval()
+x = torch.randn(10000, 16, 8)
 layer(x[:1000])
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 out, _ = layer(x)

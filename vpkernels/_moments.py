@@ -9,6 +9,7 @@ from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
 
+_HALVES = (torch.float16, torch.bfloat16)
 _OPERATORS = {"__rsub__": ("__rsub__", "__sub__")} | {
     name: (f"__{op}__", f"__r{op}__")
     for op in ("add", "sub", "mul")
@@ -19,11 +20,11 @@ _OPERATORS = {"__rsub__": ("__rsub__", "__sub__")} | {
 
 def var_dtype(dtype: torch.dtype) -> torch.dtype:
     """A variance overflows float16 from std 256 and underflows it near std 2e-4."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if dtype in _HALVES else dtype
 
 
 def widen(x: Tensor) -> Tensor:
-    return x.to(var_dtype(x.dtype))
+    return x.float() if x.dtype in _HALVES else x
 
 
 def zero_var(mean: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def product(a: Pair, b: Pair) -> Pair:
 def check_pair(mean: Tensor, var: Tensor) -> None:
     if mean.shape != var.shape:
         raise ValueError(f"mean has shape {tuple(mean.shape)} but var has {tuple(var.shape)}")
-    if mean.device != var.device:
+    if not (mean.is_cpu and var.is_cpu) and mean.device != var.device:
         raise ValueError(f"mean is on {mean.device} but var is on {var.device}")
 
 

@@ -1,4 +1,4 @@
-"""Uncertainty scores and intervals. Classes are along the last axis, and each row gets one score."""
+"""Uncertainty scores and intervals. Classes are along the last axis; each row gets one score."""
 
 import math
 from statistics import NormalDist
@@ -31,7 +31,7 @@ def _probabilities(value: Value) -> Tensor:
     mean = widen(pair(value, "probabilities")[0])
     if ((mean < -1e-4) | (mean > 1 + 1e-4)).any():
         raise ValueError(
-            f"probabilities must be in [0, 1], got values from {mean.min():.3g} to {mean.max():.3g}; "
+            f"probabilities must be in [0, 1], got {mean.min():.3g} to {mean.max():.3g}; "
             "pass logits through vp.functional.softmax or sigmoid first"
         )
     return mean.clamp(0, 1)

@@ -20,7 +20,9 @@ def pairwise(m, v):
     """Daunizeau (2017): 1 / E[yᵢ] = 2 − K + Σ_{j≠i} 1 / E[σ(zᵢ − zⱼ)]. It costs K² sigmoids."""
     inverse = []
     for own_m, own_v in zip(m.split(100, -1), v.split(100, -1), strict=True):
-        gaps = (own_m[..., None] - m[:, None]) / (1 + 0.368 * (own_v[..., None] + v[:, None])).sqrt()
+        gaps = (own_m[..., None] - m[:, None]) / (
+            1 + 0.368 * (own_v[..., None] + v[:, None])
+        ).sqrt()
         inverse.append((-gaps).exp().sum(-1))
     p = 1 / torch.cat(inverse, -1)
     return with_linearised_var(p / p.sum(-1, keepdim=True), v / (1 + 0.368 * v))

@@ -8,35 +8,55 @@
 namespace vp {
 namespace {
 
+// The ReLU is one chain of about 100 cycles, too long for the processor to overlap with the next
+// vectors'. Here each turn of the loop advances four vectors by one stage each. Returns where it stopped.
+Index relu_pipelined(const ActivationProblem p, Range range) {
+  constexpr Index kRing = 16, kLag = 4;
+  const Index count = (range.end - range.begin) / kLanes;
+  Real stds[kRing], distances[kRing], excesses[kRing], ratios[kRing];
+  const float *mean = floats(p.mean) + range.begin, *var = p.var + range.begin;
+  const auto turn = [&](Index i, bool is_full) __attribute__((always_inline)) {
+    const auto holds = [&](Index j) { return is_full || (0 <= j && j < count); };
+    if (const Index j = i; holds(j)) {
+      const Real s = stds[j & (kRing - 1)] = root(load(var + j * kLanes));
+      distances[j & (kRing - 1)] = relu_distance(load(mean + j * kLanes), s);
+    }
+    if (const Index j = i - kLag, at = j & (kRing - 1); holds(j))
+      excesses[at] = relu_log_excess(distances[at]), ratios[at] = relu_tail_ratio(distances[at]);
+    if (const Index j = i - 2 * kLag, at = j & (kRing - 1); holds(j)) excesses[at] = power_of_two(excesses[at]);
+    if (const Index j = i - 3 * kLag, at = j & (kRing - 1); holds(j)) {
+      const Gaussian x = {load(mean + j * kLanes), load(var + j * kLanes)};
+      const Gaussian y = relu_assemble(x, stds[at], distances[at], excesses[at], ratios[at]);
+      store(floats(p.out_mean) + range.begin + j * kLanes, y.mean);
+      store(p.out_var + range.begin + j * kLanes, y.var);
+    }
+  };
+  Index i = 0;
+  for (; i < 3 * kLag; ++i) turn(i, false);
+  for (; i < count; ++i) turn(i, true);
+  for (; i < count + 3 * kLag; ++i) turn(i, false);
+  return range.begin + count * kLanes;
+}
+
 template <bool backward>
 VP_INLINE void activate_range(const ActivationProblem p, Activation activation, Range range) {
-  const auto lanes_at = [&](Index i, Index left) __attribute__((always_inline)) {
+  for (Index i = range.begin; i < range.end; i += kLanes) {
+    const Index left = range.end - i;
     const Gaussian x = {load(floats(p.mean) + i, left), load(p.var + i, left)};
-    if (!backward) return activate(activation, x);
-    return activate_backward(activation, x, {load(floats(p.grad_mean) + i, left), load(p.grad_var + i, left)});
-  };
-  const auto write = [&](Index i, Gaussian y, Index left) __attribute__((always_inline)) {
+    const Gaussian y =
+        backward ? activate_backward(activation, x, {load(floats(p.grad_mean) + i, left), load(p.grad_var + i, left)})
+                 : activate(activation, x);
     store(floats(p.out_mean) + i, y.mean, left);
     store(p.out_var + i, y.var, left);
-  };
-  Index i = range.begin;
-  // The ReLU is one long chain of dependent operations; several at once keep the units busy.
-  if (activation.function == Function::relu)
-    for (; i + 3 * kLanes <= range.end; i += 3 * kLanes) {
-      Gaussian y[3];
-      VP_UNROLL
-      for (int j = 0; j < 3; ++j) y[j] = lanes_at(i + j * kLanes, kLanes);
-      VP_UNROLL
-      for (int j = 0; j < 3; ++j) write(i + j * kLanes, y[j], kLanes);
-    }
-  for (; i < range.end; i += kLanes) write(i, lanes_at(i, range.end - i), range.end - i);
+  }
 }
 
 template <bool backward>
 void activate_range(const ActivationProblem& p, Range range) {
-  const bool exact_relu = p.activation.function == Function::relu && p.activation.approx != Approx::taylor;
-  if (exact_relu) activate_range<backward>(p, {Function::relu, Approx::exact, 0.f}, range);
-  else activate_range<backward>(p, p.activation, range);
+  if (p.activation.function != Function::relu || p.activation.approx == Approx::taylor)
+    return activate_range<backward>(p, p.activation, range);
+  if (!backward) range.begin = relu_pipelined(p, range);
+  activate_range<backward>(p, {Function::relu, Approx::exact, 0.f}, range);
 }
 
 void activation(const ActivationProblem& p, const Placement& placement) {

@@ -66,6 +66,7 @@ void steps(const StepsProblem& p, const Placement& placement) {
         finish_planes(projection, team);
         team.wait();
       }
+      if (p.out_mean == p.h_mean) continue;  // a single step's output is its state
       // The next write to h comes after the next step's barriers.
       const Range part = team.share(rows * p.width);
       const Index to = offset * p.width + part.begin, bytes = (part.end - part.begin) * sizeof(float);

@@ -16,6 +16,11 @@ def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+def empty_moments(like: Tensor, *shape: int) -> Pair:
+    mean = like.new_empty(*shape)
+    return mean, torch.empty_like(mean, dtype=torch.float32)
+
+
 class Kernels(ABC):
     @abstractmethod
     def activation(self, rule: Rule, tensors: list[Tensor], out: Pair) -> None:
@@ -56,8 +61,9 @@ class Kernels(ABC):
                 out = torch.empty_like(mean), torch.empty_like(var)
                 self.activation(rule, tensors, out)
                 return out
-        out = mean.new_empty(mean.shape), var.new_empty(mean.shape)
-        self.activation(rule, [t.contiguous() for t in tensors], out)
+        tensors = [t.contiguous() for t in tensors]
+        out = torch.empty_like(tensors[0]), torch.empty_like(tensors[1])
+        self.activation(rule, tensors, out)
         return out
 
     def linear(
@@ -73,8 +79,7 @@ class Kernels(ABC):
         rule: Rule,
         planes: Tensor | None = None,
     ) -> Pair:
-        shape = (*mean.shape[:-1], weight.shape[0])
-        out = mean.new_empty(shape), mean.new_empty(shape, dtype=torch.float32)
+        out = empty_moments(mean, *mean.shape[:-1], weight.shape[0])
         self.affine(mean, var, weight, bias, weight_var, bias_var, rho, dropout, rule, planes, out)
         return out
 
@@ -87,7 +92,7 @@ class Kernels(ABC):
         rho: float,
         dropout: float,
     ) -> Tensor:
-        planes = mean.new_empty((3, mean.shape[0], weight.shape[0]), dtype=torch.float32)
+        planes = mean.new_empty(3, mean.shape[0], weight.shape[0], dtype=torch.float32)
         self.affine(mean, var, weight, bias, None, None, rho, dropout, NO_ACTIVATION, planes, None)
         return planes
 
@@ -104,10 +109,10 @@ class Kernels(ABC):
                 lambda *arguments: Planes(*self.stacked_planes(*arguments)),
                 self.activate,
             )
-        state = state._replace(c_mean=widen(state.c_mean))
-        state = State(*[t.clone(memory_format=torch.contiguous_format) for t in state])
-        shape = mean.shape[0], state.h_mean.shape[1]
-        out = mean.new_empty(shape), state.h_var.new_empty(shape)
+        h_mean, h_var, c_mean, c_var = [t.contiguous().clone() for t in state]
+        state = State(h_mean, h_var, widen(c_mean), c_var)
+        is_one_step = len(batch_sizes) == 1
+        out = (h_mean, h_var) if is_one_step else empty_moments(mean, len(mean), h_mean.shape[1])
         from_input = layer.w_ih, layer.b_ih, float(layer.rho), layer.input_dropout
         for rows, sizes in recurrent.chunks(batch_sizes, layer):
             if len(sizes) == len(batch_sizes):  # slicing would cost as much as a small step
@@ -117,4 +122,6 @@ class Kernels(ABC):
                 mean[rows], None if var is None else var[rows], *from_input
             )
             self.steps(layer, planes, sizes, state, (out[0][rows], out[1][rows]))
-        return out, state._replace(c_mean=state.c_mean.to(mean.dtype))
+        if state.c_mean is not c_mean:  # c is float32 from step to step
+            state = state._replace(c_mean=state.c_mean.to(mean.dtype))
+        return out, state

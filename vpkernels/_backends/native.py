@@ -26,11 +26,13 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
-    addresses = [0 if t is None else t.data_ptr() for t in tensors]
-    for tensor, address in zip(tensors, addresses, strict=True):
+    addresses = []
+    for tensor in tensors:
+        address = 0 if tensor is None else tensor.data_ptr()
         # Sharding frameworks free a parameter's storage and keep its shape.
-        if tensor is not None and address < 4096 and tensor.numel():
+        if address < 4096 and tensor is not None and tensor.numel():
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no storage")
+        addresses.append(address)
     return addresses
 
 
@@ -63,7 +65,10 @@ class NativeKernels(Kernels):
         out: Pair | None,
     ) -> None:
         outputs, inputs = weight.shape
-        held = [dense(t) for t in (mean, var, weight, bias, weight_var, bias_var)]
+        held = [
+            t if t is None else t.contiguous()
+            for t in (mean, var, weight, bias, weight_var, bias_var)
+        ]
         addresses = _addresses(*held, planes, *(out or (None, None)))
         rows = math.prod(mean.shape[:-1])
         self.call(self.kernels.affine, mean, rows, inputs, outputs, rho, dropout, rule, *addresses)
@@ -145,7 +150,7 @@ def _vendor_products(
 
 
 class CpuKernels(NativeKernels):
-    """The kernels are float32; half tensors are widened on the way in and rounded on the way out."""
+    """The kernels are float32; half tensors are widened going in and rounded coming out."""
 
     def call(self, kernel: Any, like: Tensor, *arguments: Any) -> None:
         kernel((torch.get_num_threads(), 0, 0, 0), *arguments)
@@ -168,10 +173,9 @@ class CpuKernels(NativeKernels):
         out: Pair | None,
     ) -> None:
         tensors = mean, var, weight, bias, weight_var, bias_var
-        inputs = weight.shape[1]
         # With this many rows the products are compute-bound, and the vendor's GEMM is faster by
         # more than it costs to form W² and |W| for it.
-        if mean.numel() < _VENDOR_ROWS * inputs or not inputs:
+        if mean.numel() <= _VENDOR_ROWS * weight.shape[1]:
             return super().affine(*tensors, rho, dropout, rule, planes, out)
         if planes is not None:
             centre, independent, spread = planes.flatten(1, -2)
@@ -194,7 +198,7 @@ class CpuKernels(NativeKernels):
         m, v = super().activate(mean.float(), var, rule, *_widened(grads))
         return m.to(mean.dtype), v
 
-    def linear(self, mean: Tensor, *arguments: Any) -> Pair:  # type: ignore[override]
+    def linear(self, mean: Tensor, *arguments: Any) -> Pair:
         if mean.dtype == torch.float32:
             return super().linear(mean, *arguments)
         m, v = super().linear(mean.float(), *_widened(arguments))

@@ -19,7 +19,7 @@ from .._ops.dispatch import backend
 from ..functional._checks import pair
 from .covariance import SharedUse, Site, output_covariance
 from .rules.table import Rule, name_of
-from .run import Run, lift
+from .run import Run
 from .structure import map_leaves, moments_in
 from .value import Uncertain, UncertainParameter
 
@@ -53,6 +53,42 @@ def _constant_var(value: Any) -> Any:
 
 def _trackable(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+
+def _is_computed(weight: Any) -> bool:
+    """Whether a weight's noise, such as dropout on it, comes from earlier sites."""
+    return isinstance(weight, Uncertain) and not isinstance(weight, UncertainParameter)
+
+
+def _value_of(weight: Any) -> Tensor:
+    return (weight.like if isinstance(weight, Uncertain) else weight).detach()
+
+
+def _constant(weight: Any) -> Any:
+    if isinstance(weight, UncertainParameter):
+        return Uncertain(weight.moments.rearrange(Tensor.detach))
+    return weight.detach() if isinstance(weight, Tensor) else weight
+
+
+def _parameter_use(
+    output: Tensor, parameter: UncertainParameter, twin: Any, values: list[Any], position: int
+) -> SharedUse:
+    """Rows share a weight's noise, so its gradient is taken row by row.
+
+    `values` are the layer's input, weight and bias, and `position` is the parameter's among them.
+    """
+    x, var = values[0], parameter.moments.var.detach()
+
+    def gradient(grads: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+        def layer(value: Tensor) -> Tensor:
+            return twin(select(x), *values[1:position], value, *values[position + 1 :])
+
+        return torch.vmap(torch.func.vjp(layer, values[position])[1])(widen(grads))[0]
+
+    at_output = None
+    if twin is F.linear and x.dim() == 2:
+        at_output = (F.linear(x.square(), var) if position == 1 else var.expand_as(output)).sqrt()
+    return SharedUse(output, parameter.like, var.sqrt(), gradient, at_output)
 
 
 class AdjointRun(Run):
@@ -92,8 +128,8 @@ class AdjointRun(Run):
     def lower(self, value: Any) -> Any:
         if isinstance(value, UncertainParameter):
             raise self.error(
-                f"uses its uncertain parameter {value.name!r} outside a linear layer or convolution, "
-                "for which the adjoint method has no rule"
+                f"uses its uncertain parameter {value.name!r} outside a linear layer or "
+                "convolution, for which the adjoint method has no rule"
             )
         return super().lower(value)
 
@@ -119,8 +155,8 @@ class AdjointRun(Run):
         if width > self.max_outputs:
             raise ValueError(
                 f"an output of shape {tuple(y.shape)} has {width} values per row, each costing the "
-                f"adjoint method a backward pass, and the limit is {self.max_outputs}. Choose some, "
-                'as in vp.convert(net, method="adjoint", outputs=lambda y: y.topk(5)), raise '
+                f"adjoint method a backward pass, and the limit is {self.max_outputs}. Choose "
+                'some, as in vp.convert(net, method="adjoint", outputs=lambda y: y.topk(5)), raise '
                 'max_outputs, or use method="forward"'
             )
 
@@ -163,7 +199,7 @@ class AdjointRun(Run):
 
     @staticmethod
     def _own_node(mean: Tensor) -> Tensor:
-        """The gradient at a site must not include other uses of the tensor that it was made from."""
+        """A site's gradient must not include other uses of the tensor that it was made from."""
         return mean.view_as(mean) if mean.requires_grad else mean.detach().requires_grad_()
 
     def add_noise(self, x: Moments, fresh_var: Tensor) -> Moments:
@@ -234,61 +270,25 @@ class AdjointRun(Run):
         bias: Any,
         **options: Any,
     ) -> Moments:
-        parts = [w.moments if isinstance(w, Uncertain) else w for w in (weight, bias)]
-        w, b = [part.mean if isinstance(part, Moments) else part for part in parts]
         mean, var = pair(x)
-        derived = [
-            isinstance(p, Uncertain) and not isinstance(p, UncertainParameter)
-            for p in (weight, bias)
-        ]
-        if twin is F.linear and not any(derived):
+        if twin is F.linear and not (_is_computed(weight) or _is_computed(bias)):
             with torch.no_grad():
                 out = super().affine(function, twin, x, weight, bias, **options)
-            matrix = w.detach().to(out.mean.dtype)
+            matrix = _value_of(weight).to(out.mean.dtype)
             out = Moments(_Attach.apply(mean, out.mean, lambda grad: grad @ matrix), out.var)
-        else:  # autograd follows the noise in weights that were computed, such as dropped ones
-            constant = [
-                p
-                if is_derived or p is None
-                else p.moments.rearrange(Tensor.detach)
-                if isinstance(p, Uncertain)
-                else p.detach()
-                for p, is_derived in zip((weight, bias), derived, strict=True)
-            ]
+        else:
             with backend("reference"):  # the fused ops' backward cannot be batched
-                out = super().affine(function, twin, x, *map_leaves(lift, constant), **options)
+                out = super().affine(
+                    function, twin, x, _constant(weight), _constant(bias), **options
+                )
         if isinstance(weight, Uncertain) and isinstance(x, Moments):
-            out = self.add_noise(out, twin(var, parts[0].var.detach(), None))
-        for index, parameter in enumerate((weight, bias)):
+            out = self.add_noise(out, twin(var, weight.moments.var.detach(), None))
+        values = [None if t is None else widen(_value_of(t)) for t in (mean, weight, bias)]
+        for position, parameter in enumerate((weight, bias), 1):
             if isinstance(parameter, UncertainParameter):
-                out = self._note_parameter(
-                    out, twin, [mean, w, b], 1 + index, parts[index].var.detach()
-                )
+                out = Moments(self._own_node(out.mean), out.var)
+                self.sites.append(_parameter_use(out.mean, parameter, twin, values, position))
         return out
-
-    def _note_parameter(
-        self, out: Moments, twin: Any, tensors: list[Any], at: int, var: Tensor
-    ) -> Moments:
-        """Rows share a weight's noise, so it cannot be a site itself: its gradient is taken per row."""
-        key, (x, *parameters) = (
-            tensors[at],
-            [t if t is None else widen(t.detach()) for t in tensors],
-        )
-
-        def gradient(grads: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
-            def layer(value: Tensor) -> Tensor:
-                return twin(
-                    select(x), *[value if i == at else p for i, p in enumerate(parameters, 1)]
-                )
-
-            return torch.vmap(torch.func.vjp(layer, parameters[at - 1])[1])(widen(grads))[0]
-
-        at_output = None
-        if twin is F.linear and x.dim() == 2:
-            at_output = (F.linear(x.square(), var) if at == 1 else var.expand(out.shape)).sqrt()
-        mean = self._own_node(out.mean)
-        self.sites.append(SharedUse(mean, key, var.sqrt(), gradient, at_output))
-        return Moments(mean, out.var)
 
     def moments_of_user_rule(self, function: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         """Its fresh noise is the variance that it gives to certain inputs, taken per element."""

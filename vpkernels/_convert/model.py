@@ -24,7 +24,7 @@ _RNN_CLASSES = {"LSTM", "GRU", "RNN", "RNNBase"}
 
 
 class Converted(Switchable):
-    """Returns what the model does, with Moments for each floating-point tensor. See `vp.convert`."""
+    """Returns what the model does, with Moments for each floating-point tensor."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Converted(Switchable):
             if isinstance(module, HasRho) and module.rho.item() != 0:
                 for site in scope.weight_sites.values() or scope.op_sites.values():
                     self.rho[site] = module.rho
-        # torch.compile refuses torch's recurrent classes, but a forward that tests for one needs it.
+        # torch.compile refuses torch's recurrent classes, but a forward may test for one.
         if not any(mentions(kind, _RNN_CLASSES) for kind in {type(module) for module in modules}):
             for module in modules:
                 adopt(module)
@@ -83,17 +83,15 @@ class Converted(Switchable):
         observer: Observer | None = None,
         full_covariance: bool = False,
     ) -> tuple[Any, Run]:
-        settings: Any = (
-            self.net.forward,
-            self.rho.tensors if rhos is None else rhos,
-            self.approx,
-            observer,
-        )
+        net = self.net
+        if rhos is None:
+            rhos = self.rho.tensors if torch.compiler.is_compiling() else self.rho.numbers
+        settings: Any = net.forward, rhos, self.approx, observer
         if self.method == "adjoint":
             run: Run = AdjointRun(*settings, self._batch_dim, self._max_outputs, full_covariance)
         else:
             run = Run(*settings)
-        return run.execute(lambda *a, **k: self._call(self.net, a, k), args, kwargs), run
+        return run.execute(lambda *a, **k: self._call(net, a, k), args, kwargs), run
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._propagation_on:
@@ -106,7 +104,7 @@ class Converted(Switchable):
         return output
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
-        """For each output, every row's full covariance, (rows, K, K), over its K flattened values."""
+        """For each output, the (rows, K, K) covariance of each row's K flattened values."""
         if self.method != "adjoint":
             raise RuntimeError(
                 'the forward method has no covariances; use vp.convert(net, method="adjoint")'
@@ -157,7 +155,8 @@ def convert(
     weight_var: posterior variances of linear and convolution parameters, by parameter name.
     training: module paths to run as in training (True) or evaluation (False), where it is unclear.
     outputs: a function of torch ops applied to `net`'s result, to choose what is returned.
-    batch_dim, max_outputs: for the adjoint method, the outputs' batch axis and the most values per row.
+    batch_dim: the outputs' batch axis, for the adjoint method.
+    max_outputs: the most values per row that the adjoint method takes on.
     """
     rule_for(None, approx)
     if method not in ("forward", "adjoint"):

@@ -22,6 +22,7 @@ class RhoTable(nn.Module):
         super().__init__()
         self._default = stored_rho(default).item()
         self.tensors = {site: stored_rho(default) for site in sites}
+        self.numbers = dict.fromkeys(self.tensors, self._default)  # eager calls read these
         self._set_sites: list[str] = []
 
     @property
@@ -32,7 +33,7 @@ class RhoTable(nn.Module):
     def default(self, rho: float) -> None:
         self._default = stored_rho(rho).item()
         for site in self.tensors.keys() - self._set_sites:
-            self.tensors[site] = stored_rho(rho)
+            self.tensors[site], self.numbers[site] = stored_rho(rho), self._default
 
     def reset(self, default: float = 0.0) -> None:
         """Forget the sites' own values."""
@@ -47,11 +48,12 @@ class RhoTable(nn.Module):
 
     def __getitem__(self, site: str) -> float:
         self._check(site)
-        return self.tensors[site].item()
+        return self.numbers[site]
 
     def __setitem__(self, site: str, rho: float | Tensor) -> None:
         self._check(site)
         self.tensors[site] = stored_rho(rho, f"rho of {site!r}")
+        self.numbers[site] = self.tensors[site].item()
         if site not in self._set_sites:
             self._set_sites.append(site)
 

@@ -7,6 +7,7 @@ not a linear image of its input's. The adjoint method overrides just those.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -14,6 +15,7 @@ from .._backends.reference.affine import Rho
 from .._moments import Moments, zero_var
 from .._options import Approx
 from ..functional._checks import pair
+from .fusion import run_sequential
 from .rules.table import NoRule, Rule, is_random, module_rules, name_of, rule_of
 from .scope import Scope, active, describe
 from .structure import map_leaves
@@ -107,22 +109,39 @@ class Run(TorchFunctionMode):
 
     def call_module(self, scope: Scope, args: tuple, kwargs: dict[str, Any]) -> Any:
         rule = None if self.in_rule else module_rules.get(type(scope.module))
-        if rule is None:
+        if (
+            rule is None
+            and scope.is_sequential
+            and self._may_fuse()
+            and len(args) == 1
+            and not kwargs
+        ):
+            output = run_sequential(self, scope.module, args[0])
+        elif rule is None:
             output = scope.run_forward(*args, **kwargs)
         else:
             args, kwargs = self._guarded(map_leaves, self._current, (args, kwargs))
             output = self._guarded(self._evaluate, rule, (scope.module, *args), kwargs)
-        if self.observer is not None:
-            self._guarded(lambda: self.observer(scope.path, map_leaves(self.as_moments, output)))
+        if (observer := self.observer) is not None:
+            self._guarded(lambda: observer(scope.path, map_leaves(self.as_moments, output)))
         return output
 
+    def _may_fuse(self) -> bool:
+        return self.observer is None and not self.is_adjoint and not self.in_rule
+
     def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Torch calls made by a rule are plain ones."""
+        """Torch calls made by a rule are plain ones, and where possible skip the mode."""
         outer, self.in_rule = self.in_rule, True
+        depth = 0 if torch.compiler.is_compiling() else torch._C._len_torch_function_stack()
+        on_top = depth > 0 and torch._C._get_function_stack_at(depth - 1) is self
+        if on_top:
+            torch._C._pop_torch_function_stack()
         try:
             return function(*args)
         finally:
             self.in_rule = outer
+            if on_top:
+                torch._C._push_on_torch_function_stack(self)
 
     def traced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """From inside a rule, run torch code on uncertain values as if the model had."""
@@ -250,7 +269,7 @@ class Run(TorchFunctionMode):
         return x
 
     def dropout(self, x: Any, p: float, mask_shape: Sequence[int] | None) -> Uncertain:
-        # The model may go on to change a plain input in place; torch's dropout would have copied it.
+        # The model may later change a plain input in place; torch's dropout would have copied it.
         source = x.moments if isinstance(x, Uncertain) else x.clone()
         return Uncertain(source, p)
 

@@ -34,6 +34,7 @@ class Scope:
         )
         replaced = module.__dict__.get("forward")
         self.replaced = replaced.__func__ if isinstance(replaced, MethodType) else None
+        self.is_sequential = type(module) is nn.Sequential and self.replaced is None
         self.op_sites = {op: f"{path}:{op}" for op in OPS}
         self.weight_sites = {
             name: f"{path}.{name}" if path else name

@@ -1,4 +1,4 @@
-"""Private copies of a module tree: the same parameters and buffers, but their own flags and hooks."""
+"""Private copies of a module tree: the same parameters and buffers, their own flags and hooks."""
 
 import copy
 from collections.abc import Mapping
@@ -83,9 +83,9 @@ def resolve_flags(net: nn.Module, training: Mapping[str, bool] | None) -> dict[s
             flags[path] = flag_for(module)
     if unclear := [path for path, flag in flags.items() if flag is Flag.AMBIGUOUS]:
         raise ValueError(
-            f"{describe(unclear[0], modules[unclear[0]])} uses self.training both for noise and for "
-            "something else, so neither setting is sure to give the dropout of training on the "
-            f"path of evaluation. Say which you want: training={dict.fromkeys(unclear, True)} "
+            f"{describe(unclear[0], modules[unclear[0]])} uses self.training both for noise and "
+            "for something else, so neither setting is sure to give the dropout of training on "
+            f"the path of evaluation. Say which you want: training={dict.fromkeys(unclear, True)} "
             "runs the training branches, False the evaluation branches"
         )
     return flags

@@ -212,7 +212,7 @@ def flag_for(module: nn.Module) -> Flag:
     wanted = {Flag.ON} if isinstance(module, _STOCK_NOISE) else set()
     only_forced = not wanted  # whether forcing torch's dropout functions finds all of the noise
     passes_flag = False
-    for read in _reads(type(module)):
+    for read in _reads(type(module)):  # type: ignore[arg-type]
         if read.guard is not None and module.__dict__.get(read.guard, True) in (False, None):
             continue
         if read.branches is not None:

@@ -21,7 +21,8 @@ Replay = Callable[[Tensor], Tensor]
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return (a if a._base is None else a._base) is (b if b._base is None else b._base)
-    return bool(torch._C._is_alias_of(a, b))  # inference mode does not record `_base`
+    # Inference mode does not record `_base`.
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 class View(NamedTuple):

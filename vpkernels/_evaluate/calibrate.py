@@ -36,8 +36,8 @@ def _parsed(item: Any) -> _Batch:
     if type(item) in (tuple, list):
         if len(item) not in (1, 2):
             raise ValueError(
-                f"a batch has {len(item)} parts, but must be an input, an (input, target) pair or a "
-                "dict of keyword arguments. Pass unpack=, a function from your batch to one of those"
+                f"a batch has {len(item)} parts, but must be an input, an (input, target) pair "
+                "or a dict of keyword arguments. Pass unpack=, a function from a batch to those"
             )
         inputs, target = item[0], item[1] if len(item) == 2 else None
     if isinstance(inputs, Mapping):
@@ -80,8 +80,8 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
         or output.shape[1] < 2
     ):
         raise ValueError(
-            f"an output of shape {tuple(output.shape)} needs two or more classes along axis 1 and one "
-            f"class index for each, got a target of shape {tuple(target.shape)}"
+            f"an output of shape {tuple(output.shape)} needs two or more classes along axis 1 and "
+            f"one class index for each, got a target of shape {tuple(target.shape)}"
         )
     are_probabilities = bool(((output.mean >= 0) & (output.mean <= 1)).all())
     if are_probabilities:

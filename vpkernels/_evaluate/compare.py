@@ -55,7 +55,7 @@ def _agreement(pairs: list[tuple[Moments, Halves]]) -> Agreement:
         noisy = (ours.var > 0) | (reference.var != 0)
         gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
         ratios.append(log_std_ratio(ours.var, reference.var, floor)[noisy])
-        noises.append(log_std_ratio(*[half.moments().var for half in halves], floor)[noisy])
+        noises.append(log_std_ratio(halves[0].moments().var, halves[1].moments().var, floor)[noisy])
         shifts.append((gap.square() / reference.var.clamp_min(floor))[noisy])
     if not sum(len(ratio) for ratio in ratios):
         return Agreement(0.0, 1.0, 0.0, count, 0.0)
@@ -111,7 +111,7 @@ def _advice(
     if overall.std_error <= _GOOD:
         return "The variances match MC dropout closely on this input."
     if subject.is_adjoint:
-        return "The noise is too large for a linearisation: use vp.monte_carlo where this error matters."
+        return "The noise is too large to linearise: use vp.monte_carlo if this error matters."
     steps = [] if any(subject.rhos().values()) else ["run vp.calibrate(model, batches)"]
     if (error := adjoint_error()) < 0.7 * overall.std_error:
         steps.append(f'use vp.convert(net, method="adjoint"), whose std error here is {error:.2f}')

@@ -49,7 +49,7 @@ class Subject:
 
     def rhos(self) -> dict[str, float]:
         if self.converted is not None:
-            return {site: rho.item() for site, rho in self.converted.rho.tensors.items()}
+            return dict(self.converted.rho.numbers)
         return {path: layer.rho.item() for path, layer in self.layers.items()}
 
     def store(self, rhos: Mapping[str, float], everywhere: float | None = None) -> None:

@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class Support(NamedTuple):
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _CORE = ("activation", "linear", "recurrent")
 SUPPORT = {
     "cpu": Support("cpu", (*_CORE, "gaussian_linear", "max_pool"), True),
@@ -109,8 +110,8 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-        or torch.onnx.is_in_onnx_export()
+        or torch._C._is_tracing()
+        or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
     )
 
 
@@ -165,16 +166,15 @@ def instruction_set() -> str:
     return str(list(native.extension.instruction_sets)[-1])
 
 
-def is_direct(*values: object) -> bool:
+def is_direct(*values: Any) -> bool:
     """Whether a kernel may be called without the dispatcher, which costs more than a small op."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
     recording = torch.is_grad_enabled()
     for value in values:
-        if value is None or type(value) is float:
-            continue
-        if type(value) is not Tensor and type(value) is not torch.nn.Parameter:
-            return False
-        if (recording and value.requires_grad) or value.is_neg():
+        if type(value) in _PLAIN_TENSORS:
+            if (recording and value.requires_grad) or value.is_neg():
+                return False
+        elif value is not None and type(value) is not float:
             return False
     return True

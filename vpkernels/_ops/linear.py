@@ -141,13 +141,13 @@ def _affine_backward(
     correlated = uncertain and rho > 0
     s = v.sqrt() if correlated or needed[6] else v
     by_spread = by_var * spread if correlated else by_var  # in units of 2ρ
+    derived = torch.empty_like(w)  # W², |W| and sign(W) in turn: fresh pages are costly
     grads: list[Any] = [None] * 7
     with torch.autocast(mean.device.type, enabled=False):
         if needed[0] or needed[1]:
             to_m, to_v = by_mean @ w, None
             if needed[1] or dropout > 0:
-                derived = w.square()
-                to_v = (by_var @ derived).mul_(1 - rho)
+                to_v = (by_var @ torch.mul(w, w, out=derived)).mul_(1 - rho)
                 if correlated:
                     through_s = by_spread @ torch.abs(w, out=derived)
                     to_v.add_(through_s.div_(s).masked_fill_(s == 0, 0), alpha=rho)
@@ -161,12 +161,15 @@ def _affine_backward(
             if to_v is not None:
                 grads[1] = to_v.view(mean.shape)
         if needed[2]:
-            if correlated:
-                to_w = (by_spread.T @ s).mul_(w.sign()).addmm_(by_mean.T, m, beta=2 * rho)
+            if correlated:  # sign(W) · (2 (1 − ρ) |W| ∘ by_varᵀ v + 2ρ by_spreadᵀ s)
+                has_absolute = needed[1] or (needed[0] and dropout > 0)
+                to_w = (by_var.T @ v).mul_(derived if has_absolute else torch.abs(w, out=derived))
+                to_w.addmm_(by_spread.T, s, beta=2 * (1 - rho), alpha=2 * rho)
+                to_w.mul_(torch.sign(w, out=derived)).addmm_(by_mean.T, m)
+            elif uncertain:
+                to_w = (by_var.T @ v).mul_(w).addmm_(by_mean.T, m, beta=2)
             else:
                 to_w = by_mean.T @ m
-            if uncertain:
-                to_w.addcmul_(by_var.T @ v, w, value=2 * (1 - rho))
             grads[2] = to_w.to(weight.dtype)
         if needed[3]:
             grads[3] = by_mean.sum(0).to(weight.dtype)

@@ -28,7 +28,9 @@ def run_layer(
     name = "reference" if layer.approx == CUBATURE else choose("recurrent", mean)
     if name == "reference" or mean.shape[0] == 0:
         return reference.run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
-    if isinstance(layer.rho, float) and is_direct(mean, var, *state, *layer[:7]):
+    if isinstance(layer.rho, float) and is_direct(
+        mean, var, *state, *layer[:5], layer.projection_rho
+    ):
         return kernels(name).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
     rhos = rho_tensor(layer.rho), rho_tensor(layer.projection_rho)
     out = _forward(mean, var, *state, *layer[:5], *rhos, batch_sizes, *layer[7:], name)
@@ -74,8 +76,8 @@ def _forward(
     out, last = kernels(backend).run_layer(
         layer, mean, var, _sizes(batch_sizes, mean, state), state
     )
-    # An op's outputs may not alias its inputs, as the unused c of a GRU would.
-    return *out, last.h_mean, last.h_var, last.c_mean.clone(), last.c_var.clone()
+    # An op's outputs may not alias its inputs or each other.
+    return *out, *[t.clone() for t in last]  # type: ignore[return-value]
 
 
 @_forward.register_fake
@@ -98,7 +100,7 @@ def _gradients(
         # A number lets the loop skip the third product where ρ = 0.
         rhos = [rho if needed[11 + i] else values[i] for i, rho in enumerate(rest[9:])]
         out, last = reference.run_layer(
-            Layer(*[*rest[4:9], *rhos, *settings]), mean, var, sizes, state, **activation
+            Layer._make([*rest[4:9], *rhos, *settings]), mean, var, sizes, state, **activation
         )
         return *out, *last
 

@@ -41,7 +41,7 @@ def linear(
     """Dropout, the affine map and "relu", "sigmoid" or "tanh", in one kernel.
 
     `x` is (*, inputs) and `weight` (outputs, inputs). The variance before the activation is
-    (1 − ρ) W² v + ρ (|W| √v)², plus that of Gaussian weights if `weight_var` or `bias_var` is given.
+    (1 − ρ) W² v + ρ (|W| √v)², plus that of Gaussian weights given `weight_var` or `bias_var`.
     """
     mean, var = unpack(x)
     mean, weight, bias = autocast(mean, mean, weight, bias)

@@ -1,6 +1,6 @@
 """Sums, matrix products and flattening. Elementwise products are `Moments.__mul__`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from .._backends.reference.affine import Rho, bounded, contract, is_correlated, 
 from .._moments import Moments, widen
 from ._checks import Value, checked_rho, pair, unpack
 
-Dims = int | Sequence[int] | None
+Dims = int | tuple[int, ...] | list[int] | None
 
 
 def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:

@@ -20,7 +20,7 @@ def unpack(x: Value, name: str = "input") -> tuple[Tensor, Tensor | None]:
         raise TypeError(
             f"{name} must be a tensor or vp.Moments of tensors, got {type(mean).__name__}"
         )
-    if mean.dtype not in _FLOATS:
+    if (dtype := mean.dtype) not in _FLOATS:
         raise TypeError(f"{name} must have a floating-point dtype, got {mean.dtype}")
     if mean.layout != torch.strided or mean.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
@@ -29,8 +29,8 @@ def unpack(x: Value, name: str = "input") -> tuple[Tensor, Tensor | None]:
     if not isinstance(var, Tensor) or var.layout != torch.strided:
         raise TypeError(f"{name}.var must be a dense tensor, got {type(var).__name__}")
     check_pair(mean, var)
-    if var.dtype != var_dtype(mean.dtype):
-        if var.dtype != mean.dtype:
+    if var.dtype != var_dtype(dtype):
+        if var.dtype != dtype:
             raise TypeError(f"{name}.mean has dtype {mean.dtype} but {name}.var has {var.dtype}")
         var = var.float()
     return mean, var
@@ -42,7 +42,7 @@ def pair(x: Value, name: str = "input") -> Pair:
 
 
 def fraction(value: float, name: str) -> float:
-    if not isinstance(value, float | Real):
+    if type(value) is not float and not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be in [0, 1], got {value}")
@@ -57,11 +57,11 @@ def non_negative(value: float, name: str) -> float:
 
 def checked_rho(rho: Rho) -> Rho:
     """A number wherever the value can be read and needs no gradient; otherwise the tensor."""
-    if not isinstance(rho, Tensor):
+    if type(rho) is float or not isinstance(rho, Tensor):
         return fraction(rho, "rho")
     if rho.dim() != 0:
         raise ValueError(f"rho must be a number or a 0-d tensor, got shape {tuple(rho.shape)}")
-    if is_transformed() or rho.is_meta:
+    if rho.is_meta or is_transformed():
         return rho
     if is_direct(rho):
         return fraction(rho.item(), "rho")
@@ -78,7 +78,7 @@ def check_like(
         raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
     if shape is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
-    if tensor.device != like.device:
+    if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
         raise ValueError(f"input is on {like.device} but {name} is on {tensor.device}")
     if tensor.dtype != dtype:
         raise TypeError(f"input has dtype {like.dtype} but {name} has {tensor.dtype}")

@@ -60,11 +60,11 @@ class _SymmetricRoot(torch.autograd.Function):
 
 
 def cubature(f: Callable[[Tensor], Tensor], mean: Tensor, covariance: Tensor) -> Pair:
-    """The mean (*, K) and covariance (*, K, K) of f(x) for x ~ N(mean (*, D), covariance (*, D, D)).
+    """The mean (*, K) and covariance (*, K, K) of f(x), given those of x, (*, D) and (*, D, D).
 
-    Uses the 2D points mean ± √D · (columns of the covariance's symmetric root), so the mean is exact
-    for polynomials up to degree three. `f` maps (..., D) to (..., K) and is called once. A singular
-    covariance is fine; one with a negative eigenvalue gives NaN.
+    Uses the 2D points mean ± √D · (columns of the covariance's symmetric root), so the mean is
+    exact for polynomials up to degree three. `f` maps (..., D) to (..., K) and is called once.
+    A singular covariance is fine; one with a negative eigenvalue gives NaN.
     """
     unpack(mean, "mean")
     check_like(covariance, "covariance", None, mean, mean.dtype)

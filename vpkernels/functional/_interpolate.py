@@ -27,16 +27,16 @@ def interpolate(
     *,
     rho: Rho = 0.0,
 ) -> Moments:
-    """Arguments as in torch. Outputs that share an input are correlated, which later sums ignore."""
+    """Arguments as in torch. Later sums ignore the correlation of outputs sharing an input."""
     mean, var = pair(x)
     options = mode, align_corners, recompute_scale_factor, antialias
     out, dims, rho = (
         F.interpolate(mean, size, scale_factor, *options),
         mean.dim() - 2,
         checked_rho(rho),
-    )  # type: ignore[arg-type]
+    )
     if mode.startswith("nearest"):
-        return Moments(out, F.interpolate(var, size, scale_factor, *options))  # type: ignore[arg-type]
+        return Moments(out, F.interpolate(var, size, scale_factor, *options))
     if mode == "area":
         return _AREA[dims - 1](x, out.shape[2:], rho=rho)
 

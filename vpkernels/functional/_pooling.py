@@ -17,6 +17,7 @@ from ._affine import Sizes
 from ._checks import Value, checked_rho, pair
 from ._windows import Axis, adaptive_axis, adaptive_bounds, per_axis, sliding_axis, window_table
 
+Pool = Callable[..., Moments]
 Fold = Callable[[Tensor, Tensor, Tensor], Pair]
 """Means and variances as (maps, inputs), and a window table, to (maps, outputs)."""
 
@@ -68,7 +69,7 @@ def make_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]
         options = zip(
             _spatial(x, dims),
             per_axis(kernel_size, dims, "kernel_size"),
-            per_axis(kernel_size if stride in (None, [], ()) else stride, dims, "stride"),  # type: ignore[arg-type]
+            per_axis(kernel_size if stride in (None, [], ()) else stride, dims, "stride"),
             per_axis(padding, dims, "padding"),
             per_axis(dilation, dims, "dilation"),
             strict=True,
@@ -142,13 +143,15 @@ def _adaptive_avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., 
     return adaptive_avg_pool
 
 
-max_pool1d, max_pool2d, max_pool3d = make_max_pool(1), make_max_pool(2), make_max_pool(3)
-adaptive_max_pool1d = make_adaptive_max_pool(1)
-adaptive_max_pool2d = make_adaptive_max_pool(2)
-adaptive_max_pool3d = make_adaptive_max_pool(3)
-avg_pool1d = _avg_pool(1, F.avg_pool1d)
-avg_pool2d = _avg_pool(2, F.avg_pool2d)
-avg_pool3d = _avg_pool(3, F.avg_pool3d)
-adaptive_avg_pool1d = _adaptive_avg_pool(1, F.adaptive_avg_pool1d)
-adaptive_avg_pool2d = _adaptive_avg_pool(2, F.adaptive_avg_pool2d)
-adaptive_avg_pool3d = _adaptive_avg_pool(3, F.adaptive_avg_pool3d)
+max_pool1d: Pool = make_max_pool(1)
+max_pool2d: Pool = make_max_pool(2)
+max_pool3d: Pool = make_max_pool(3)
+adaptive_max_pool1d: Pool = make_adaptive_max_pool(1)
+adaptive_max_pool2d: Pool = make_adaptive_max_pool(2)
+adaptive_max_pool3d: Pool = make_adaptive_max_pool(3)
+avg_pool1d: Pool = _avg_pool(1, F.avg_pool1d)
+avg_pool2d: Pool = _avg_pool(2, F.avg_pool2d)
+avg_pool3d: Pool = _avg_pool(3, F.avg_pool3d)
+adaptive_avg_pool1d: Pool = _adaptive_avg_pool(1, F.adaptive_avg_pool1d)
+adaptive_avg_pool2d: Pool = _adaptive_avg_pool(2, F.adaptive_avg_pool2d)
+adaptive_avg_pool3d: Pool = _adaptive_avg_pool(3, F.adaptive_avg_pool3d)

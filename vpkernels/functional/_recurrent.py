@@ -47,7 +47,8 @@ def _state(value: Value | None, name: str, shape: tuple[int, int], x: Tensor) ->
     if value is None:
         return x.new_zeros(shape), x.new_zeros(shape, dtype=var_dtype(x.dtype))
     mean, var = pair(value, name)
-    (mean,) = autocast(x, mean)
+    if mean.dtype != x.dtype:
+        (mean,) = autocast(x, mean)
     check_like(mean, name, shape, x, x.dtype)
     return mean, var
 
@@ -92,15 +93,14 @@ def recurrent_layer(
         *_state(h, "h", (batch, width), mean),
         *_state(c, "c", (batch, hidden if cell == LSTM else 0), mean),
     )
-    dropouts = [
-        fraction(input_dropout, "input_dropout"),
-        fraction(recurrent_dropout, "recurrent_dropout"),
-    ]
-    for i in range(2):
-        if dropouts[i] == 1:  # dropping everything is the same as a zero weight
-            cast[i], dropouts[i] = cast[i] * 0, 0.0
-    rhos = checked_rho(rho), checked_rho(projection_rho)
-    layer = Layer(*[*cast, *rhos, cell, reverse, *dropouts, *rule_for(None, approx)[1:]])
+    on_input = fraction(input_dropout, "input_dropout")
+    on_h = fraction(recurrent_dropout, "recurrent_dropout")
+    if on_input == 1:  # dropping everything is the same as a zero weight
+        cast[0], on_input = cast[0] * 0, 0.0
+    if on_h == 1:
+        cast[1], on_h = cast[1] * 0, 0.0
+    settings = checked_rho(rho), checked_rho(projection_rho), cell, reverse, on_input, on_h
+    layer = Layer._make((*cast, *settings, *rule_for(None, approx)[1:]))
     out, last = run_layer(layer, mean, var, batch_sizes, state)
     return Moments(*out), Moments(last.h_mean, last.h_var), Moments(last.c_mean, last.c_var)
 
@@ -112,7 +112,7 @@ def rearranged(x: Any, move: Callable[[Tensor], Tensor]) -> Any:
 def cell_step(
     cell: int, x: Value, h: Value | None, c: Value | None, weights: Weights, **options: Any
 ) -> tuple[Moments, Moments]:
-    shape = unpack(x)[0].shape
+    shape = x.shape if isinstance(x, Tensor) else unpack(x)[0].shape
     if len(shape) == 2:
         return recurrent_layer(cell, x, shape[0], None, h, c, weights, **options)[1:]
     if len(shape) != 1:

@@ -39,7 +39,7 @@ class Linear(Switchable, HasRho, nn.Linear):
     def _weight_noise(self) -> dict[str, Any]:
         return {}
 
-    def forward(self, input: Value) -> Value:  # type: ignore[override]
+    def forward(self, input: Value) -> Any:
         dropout, noise = self.dropout if self._propagates else None, self._weight_noise()
         x = sample_dropout(input, self.dropout, self.training)
         if dropout is None and not noise and not isinstance(x, Moments):
@@ -74,7 +74,7 @@ class _Conv(WithRho):
     def _weight_noise(self) -> dict[str, Any]:
         return {}
 
-    def forward(self: Any, input: Value) -> Value:
+    def forward(self: Any, input: Value) -> Any:
         noise, padding = self._weight_noise(), self.padding
         if not noise and not isinstance(input, Moments):
             return self._conv_forward(input, self.weight, self.bias)
@@ -87,7 +87,7 @@ class _Conv(WithRho):
 
 
 class _ConvTranspose(WithRho):
-    def forward(self: Any, input: Value, output_size: list[int] | None = None) -> Value:
+    def forward(self: Any, input: Value, output_size: list[int] | None = None) -> Any:
         if not isinstance(input, Moments):
             return super().forward(input, output_size)
         dims = len(self.kernel_size)

@@ -84,7 +84,7 @@ class GRUCell(_Cell, nn.GRUCell):
             return self._on_moments(vf.gru_cell, input, hx, noisy or self.training)
         input = sample_dropout(input, self.input_dropout, self.training)
         if hx is None or not (self.training and self.recurrent_dropout):
-            return super().forward(input, hx)  # type: ignore[arg-type]
-        from_x = F.linear(input, self.weight_ih, self.bias_ih)  # type: ignore[arg-type]
+            return super().forward(input, hx)
+        from_x = F.linear(input, self.weight_ih, self.bias_ih)
         from_h = F.linear(F.dropout(hx, self.recurrent_dropout), self.weight_hh, self.bias_hh)
         return plain_update(GRU, from_x, from_h, hx, None)[0]

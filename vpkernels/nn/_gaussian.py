@@ -21,8 +21,8 @@ def _positive(value: float, name: str) -> float:
 class GaussianWeights(Switchable):
     """`weight` and `bias` are the means; `weight_log_var` and `bias_log_var` go with them."""
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Any
+    bias: Any
     _weights_are_drawn = False  # set on private copies, whose `weight` stands for one draw
 
     def __init__(

@@ -26,7 +26,7 @@ def sample_dropout(x: Value, p: float | None, training: bool) -> Any:
 class _Dropout(Switchable):
     p: float
 
-    def forward(self, input: Value) -> Value:
+    def forward(self, input: Value) -> Any:
         if self._propagates:
             return vf.dropout(input, self.p)
         return sample_on(input, super().forward)
@@ -49,7 +49,7 @@ class Dropout3d(_Dropout, nn.Dropout3d):
 
 
 class AlphaDropout(Switchable, nn.AlphaDropout):
-    def forward(self, input: Value) -> Value:  # type: ignore[override]
+    def forward(self, input: Value) -> Any:
         if self._propagates:
             return vf.alpha_dropout(input, self.p)
         if not isinstance(input, Moments):
@@ -67,7 +67,7 @@ class GaussianDropout(Switchable):
         super().__init__()
         self.alpha = non_negative(alpha, "alpha")
 
-    def forward(self, input: Value) -> Value:
+    def forward(self, input: Value) -> Any:
         if self._propagates:
             return vf.gaussian_dropout(input, self.alpha)
         if not self.training:
@@ -85,7 +85,7 @@ class GaussianNoise(Switchable):
         super().__init__()
         self.sigma = non_negative(sigma, "sigma")
 
-    def forward(self, input: Value) -> Value:
+    def forward(self, input: Value) -> Any:
         if self._propagates:
             return vf.gaussian_noise(input, self.sigma)
         if not self.training:
@@ -104,7 +104,7 @@ class Embedding(Switchable, nn.Embedding):
         super().__init__(*args, **kwargs)
         self.dropout = None if dropout is None else fraction(dropout, "dropout")
 
-    def forward(self, input: Tensor) -> Value:  # type: ignore[override]
+    def forward(self, input: Tensor) -> Any:
         vectors = super().forward(input)
         if self.dropout is not None and self._propagates:
             return vf.dropout(vectors, self.dropout)

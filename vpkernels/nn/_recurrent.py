@@ -28,18 +28,10 @@ CELLS = {
     "RNN_TANH": _options.RNN_TANH,
     "RNN_RELU": _options.RNN_RELU,
 }
-_SETTINGS = [
-    "mode",
-    "input_size",
-    "hidden_size",
-    "num_layers",
-    "bias",
-    "batch_first",
-    "dropout",
-    "bidirectional",
-    "proj_size",
-    "_flat_weights_names",
-]
+_SETTINGS = """
+    mode input_size hidden_size num_layers bias batch_first dropout bidirectional proj_size
+    _flat_weights_names
+"""
 
 
 def run_padded(
@@ -89,7 +81,7 @@ class Recurrent(RecurrentOptions):
     ) -> None:
         super().__init__()
         twin = self._twin(*args, **kwargs)
-        for name in _SETTINGS:
+        for name in _SETTINGS.split():
             setattr(self, name, getattr(twin, name))
         for name, parameter in twin.named_parameters():
             self.register_parameter(name, parameter)
@@ -163,12 +155,8 @@ class Recurrent(RecurrentOptions):
                 h, c = _moved((h, c), lambda t: t.index_select(1, inverse))
         elif len(input.shape) == 2:
             self._check_shapes(input, (), h, c)
-            out, h, c = run_padded(
-                run,
-                rearranged(input, lambda t: t[:, None]),
-                *_moved((h, c), lambda t: t[:, None]),
-                False,
-            )
+            h, c = _moved((h, c), lambda t: t[:, None])
+            out, h, c = run_padded(run, rearranged(input, lambda t: t[:, None]), h, c, False)
             out, (h, c) = rearranged(out, lambda t: t[:, 0]), _moved((h, c), lambda t: t[:, 0])
         elif len(input.shape) == 3:
             self._check_shapes(input, (input.shape[0 if self.batch_first else 1],), h, c)
@@ -197,7 +185,7 @@ def adopt(layer: Any) -> None:
     """Turn a private copy of a stock torch layer into ours, in place."""
     for ours in (LSTM, GRU, RNN):
         if type(layer) is ours._twin:
-            layer.__class__ = ours
+            layer.__class__ = ours  # type: ignore[assignment]
             for stale in ("_flat_weights", "_flat_weight_refs"):
                 del layer.__dict__[stale]
             layer.__dict__.update(

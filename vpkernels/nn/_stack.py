@@ -49,7 +49,11 @@ def group_weights(flat: list[Tensor], count: int, has_biases: bool) -> list[Weig
     groups: list[Any] = [list(flat[i * size : (i + 1) * size]) for i in range(count)]
     if not has_biases:
         groups = [[*group[:2], None, None, *group[2:]] for group in groups]
-    return [tuple([*group, None][:5]) for group in groups]
+    return [(*group, None)[:5] for group in groups]  # type: ignore[misc]
+
+
+def _layer_of(state: Any, index: int) -> Any:
+    return rearranged(state, lambda t: t[index])
 
 
 def _joined(parts: list[Moments], join: Callable[[list[Tensor]], Tensor]) -> Moments:
@@ -67,9 +71,7 @@ def propagate_stack(
         outputs = []
         for index in range(first, first + stack.directions):
             weights = stack.weights[index]
-            h, c = [
-                None if s is None else rearranged(s, lambda t, i=index: t[i]) for s in (x.h, x.c)
-            ]  # type: ignore[misc]
+            h, c = [None if s is None else _layer_of(s, index) for s in (x.h, x.c)]
             out, h, c = recurrent_layer(
                 stack.cell,
                 data,

@@ -30,7 +30,7 @@ class _Twin(nn.Module):
     def _options(self) -> dict[str, Any]:
         return {}
 
-    def forward(self, input: Value) -> Value:
+    def forward(self, input: Value) -> Any:
         if not isinstance(input, Moments):
             return super().forward(input)
         function, names = self._call
@@ -64,7 +64,7 @@ class _BatchNorm(_Twin, function=vf.batch_norm, arguments=_STATISTICS + " traini
 
 
 class _InstanceNorm(_Twin):
-    def forward(self: Any, input: Value) -> Value:
+    def forward(self: Any, input: Value) -> Any:
         if not isinstance(input, Moments):
             return super().forward(input)
         self._check_input_dim(input.mean)
@@ -83,7 +83,7 @@ class Activation(nn.Module):
         super().__init__()
         self.f, self.order = f, checked_order(order)
 
-    def forward(self, input: Value) -> Value:
+    def forward(self, input: Value) -> Any:
         if isinstance(input, Moments):
             return vf.activation(input, self.f, order=self.order)
         return self.f(input)

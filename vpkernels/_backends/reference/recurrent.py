@@ -4,7 +4,7 @@ The loop takes its affine map and activation as arguments, so a backend without 
 some cell runs this loop on its own two kernels.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -49,15 +49,17 @@ class State(NamedTuple):
 Activate = Callable[[Tensor, Tensor, Rule], Pair]
 
 
-def chunks(batch_sizes: list[int], layer: Layer) -> Iterator[tuple[slice, list[int]]]:
+def chunks(batch_sizes: list[int], layer: Layer) -> list[tuple[slice, list[int]]]:
     """Runs of steps whose input products are computed at once: their rows and batch sizes."""
+    if len(batch_sizes) == 1:
+        return [(slice(None), batch_sizes)]
     length = max(1, _CHUNK_ELEMENTS // max(1, batch_sizes[0] * layer.w_ih.shape[0]))
     runs, row = [], 0
     for first in range(0, len(batch_sizes), length):
         sizes = batch_sizes[first : first + length]
         runs.append((slice(row, row + sum(sizes)), sizes))
         row += sum(sizes)
-    return iter(runs[::-1] if layer.reverse else runs)
+    return runs[::-1] if layer.reverse else runs
 
 
 def _split(whole: Planes, sizes: int | list[int], dim: int) -> list[Planes]:

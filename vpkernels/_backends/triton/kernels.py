@@ -55,7 +55,7 @@ def _rounded_to_bfloat16(x: tensor) -> tensor:
 
 @triton.jit
 def _dot(a: tensor, b: tensor, total: tensor, DTYPE: constexpr, PRECISION: constexpr) -> tensor:
-    if INTERPRETED and DTYPE == tl.bfloat16:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         a, b = _rounded_to_bfloat16(a), _rounded_to_bfloat16(b)
     else:
         a, b = a.to(DTYPE), b.to(DTYPE)

@@ -25,7 +25,8 @@ _multi_head_attention.__kwdefaults__ = F.multi_head_attention_forward.__kwdefaul
 def refuse_attention() -> NoReturn:
     raise active.run.error(
         "applies attention to uncertain values. Forward propagation ignores the correlations that "
-        'attention depends on, and its variances would be wrong. Use vp.convert(net, method="adjoint")'
+        "attention depends on, and its variances would be wrong. "
+        'Use vp.convert(net, method="adjoint")'
     )
 
 

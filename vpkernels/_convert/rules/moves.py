@@ -14,19 +14,19 @@ from ..value import Uncertain
 from .table import NoRule, Rule, named, rule, rules
 
 _SHAPE_ONLY = """
-    size dim ndimension numel nelement is_floating_point is_complex is_contiguous element_size stride
-    get_device new new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like
-    full_like result_type __len__
+    size dim ndimension numel nelement is_floating_point is_complex is_contiguous element_size
+    stride get_device new new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like
+    empty_like full_like result_type __len__
 """
 _VIEWS = """
-    reshape reshape_as flatten ravel unflatten transpose swapaxes swapdims t permute movedim moveaxis
-    squeeze unsqueeze expand expand_as broadcast_to narrow select split split_with_sizes tensor_split
-    chunk unbind diagonal contiguous __getitem__
+    reshape reshape_as flatten ravel unflatten transpose swapaxes swapdims t permute movedim
+    moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select split split_with_sizes
+    tensor_split chunk unbind diagonal contiguous __getitem__
 """
 _COPIES = """
     repeat tile repeat_interleave flip fliplr flipud roll rot90 gather index_select take
-    take_along_dim masked_select tril triu diag_embed pixel_shuffle pixel_unshuffle channel_shuffle
-    clone
+    take_along_dim masked_select tril triu diag_embed pixel_shuffle pixel_unshuffle
+    channel_shuffle clone
 """
 
 

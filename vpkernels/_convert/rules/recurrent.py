@@ -87,9 +87,9 @@ def _torch_cell(cell: int, func: Any) -> None:
             )
         else:
             _refuse_uncertain((w_ih, w_hh, b_ih, b_hh))
-            values = map_leaves(run.lower, (input, h, c))
+            x, h, c = map_leaves(run.lower, (input, h, c))
             options = {"rho": run.rho("matmul", w_hh), "approx": run.approx}
-            h, c = cell_step(cell, *values, (w_ih, w_hh, b_ih, b_hh, None), **options)
+            h, c = cell_step(cell, x, h, c, (w_ih, w_hh, b_ih, b_hh, None), **options)
         return (h, c) if cell == LSTM else h
 
 

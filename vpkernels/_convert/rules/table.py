@@ -35,6 +35,7 @@ _SPACES = torch, Tensor, F, torch.special, operator  # strict export passes on `
 rules: dict[Any, Rule] = {}
 module_rules: dict[type, Rule] = {}
 _python_methods: dict[str, Rule] = {}
+user_targets: list[str] = []  # the names of what register_rule has been called for
 
 
 def named(name: str) -> list[Any]:
@@ -52,12 +53,13 @@ def rule_of(func: Any) -> Rule | None:
 def index_python_methods() -> None:
     """torch.compile does not recognise as keys the methods that Tensor defines in Python."""
     for func, entry in rules.items():
-        if isinstance(func, FunctionType) and getattr(Tensor, func.__name__, None) is func:
-            _python_methods[func.__name__] = entry
+        name = getattr(func, "__name__", "")
+        if isinstance(func, FunctionType) and getattr(Tensor, name, None) is func:
+            _python_methods[name] = entry
 
 
 def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
-    """Register for functions, module classes, or all spellings of names and their in-place forms."""
+    """Register for functions, module classes, or names in all spellings, in-place too."""
 
     def register(function: Function) -> Function:
         for target in targets:
@@ -85,6 +87,8 @@ def register_rule(target: Any, function: Callable[..., Any] | None = None) -> An
     """
     if function is None:
         return lambda function: register_rule(target, function)
+
+    user_targets.append(getattr(target, "__name__", "").lower().strip("_"))
 
     def through_run(*args: Any, **kwargs: Any) -> Any:
         return active.run.moments_of_user_rule(function, args, kwargs)
@@ -117,10 +121,11 @@ def name_of(func: Any) -> str:
 
 
 _RANDOM_NAMES = """
-    rand rand_like randn randn_like randint randint_like randperm bernoulli multinomial normal poisson
-    binomial normal_ uniform_ random_ exponential_ geometric_ cauchy_ log_normal_ gumbel_softmax
-    _standard_gamma _sample_dirichlet native_dropout _fused_dropout fractional_max_pool2d
-    fractional_max_pool3d fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
+    rand rand_like randn randn_like randint randint_like randperm bernoulli multinomial normal
+    poisson binomial normal_ uniform_ random_ exponential_ geometric_ cauchy_ log_normal_
+    gumbel_softmax _standard_gamma _sample_dirichlet native_dropout _fused_dropout
+    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices
+    fractional_max_pool3d_with_indices
 """
 _RANDOM = {function for name in _RANDOM_NAMES.split() for function in named(name)}
 _RANDOM |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}

@@ -1,0 +1,195 @@
+"""The benchmarks. Each maps names to calls, the first being the floor that divides all times.
+
+Names that start with "ours", "eager" or "compiled" compute the same moments, which is checked.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import baselines
+import torch
+import torch.nn.functional as F
+from experiments import networks
+
+import vpkernels as vp
+from vpkernels import functional as vf
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Case(NamedTuple):
+    build: Callable[[], dict[str, Callable]]
+    target: float | None = None  # the most that "ours" should take, in floors
+
+
+def forced(name, call):
+    def run(*args):
+        with vp.backend(name):
+            return call(*args)
+
+    return run
+
+
+def ours(call):
+    """On a GPU both of its backends are timed; "ours" is the default one."""
+    also = {"ours, cuda": forced("cuda", call)} if "cuda" in vp.available_backends() else {}
+    return {"ours": call, **also}
+
+
+def same_formulas(function, *args):
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    return {
+        "eager": partial(forced("reference", function), *args),
+        "compiled": partial(forced("reference", compiled), *args),
+    }
+
+
+def uncertain(*shape, dtype=torch.float32):
+    return vp.Moments(
+        torch.randn(shape, device=DEVICE, dtype=dtype), 0.1 + 2 * torch.rand(shape, device=DEVICE)
+    )
+
+
+def weights(width, dtype=torch.float32):
+    return torch.randn(width, width, device=DEVICE, dtype=dtype) / width**0.5
+
+
+def affine(batch, width, rho, dtype=torch.float32):
+    x, weight = uncertain(batch, width, dtype=dtype), weights(width, dtype)
+    plain = x.mean, x.var.to(dtype), weight, rho
+    cached = *plain, weight.square(), weight.abs()
+    compiled = torch.compile(baselines.affine, fullgraph=True, dynamic=False)
+    return {
+        "F.linear": partial(F.linear, x.mean, weight),
+        **ours(partial(vf.linear, x, weight, rho=rho)),
+        "eager": partial(baselines.affine, *plain),
+        "eager, cached": partial(baselines.affine, *cached),
+        "compiled": partial(compiled, *plain),
+        "compiled, cached": partial(compiled, *cached),
+    }
+
+
+def gaussian_affine(batch, width):
+    x, weight = uncertain(batch, width), weights(width)
+    layer = partial(vf.linear, weight=weight, rho=0.1, weight_var=weights(width).square())
+    return {
+        "F.linear": partial(F.linear, x.mean, weight),
+        "ours": partial(layer, x),
+        **same_formulas(layer, x),
+    }
+
+
+def activation(name, approx="exact", size=2**20):
+    x, function = uncertain(size), partial(getattr(vf, name), approx=approx)
+    return {
+        "copy": partial(x.rearrange, torch.clone),
+        **ours(partial(function, x)),
+        **same_formulas(function, x),
+    }
+
+
+def training_step(batch, width):
+    leaves = [t.requires_grad_() for t in (*uncertain(batch, width), weights(width))]
+    upstream, (x, _, weight) = tuple(uncertain(batch, width)), leaves
+
+    def layer(mean, var, weight):
+        return tuple(vf.linear(vp.Moments(mean, var), weight, rho=0.1, activation="relu"))
+
+    def with_backward(forward):
+        return torch.enable_grad()(lambda: torch.autograd.grad(forward(), leaves, upstream))
+
+    def nine_products():
+        for _ in range(3):
+            x @ weight.T, upstream[0] @ weight, upstream[0].T @ x
+
+    forwards = {"ours": partial(layer, *leaves), **same_formulas(layer, *leaves)}
+    return {
+        "nine products": nine_products,
+        **{name: with_backward(f) for name, f in forwards.items()},
+    }
+
+
+def lstm(steps, batch, width, with_baselines=True):
+    plain = torch.nn.LSTM(width, width, 2, device=DEVICE).eval()
+    layer = vp.nn.LSTM(width, width, 2, input_dropout=0.35, recurrent_dropout=0.2, device=DEVICE)
+    x, sampled = torch.randn(steps, batch, width, device=DEVICE), copy.deepcopy(layer)
+    layer.eval()
+    calls = {"nn.LSTM": partial(plain, x), **ours(lambda: layer(x)[0])}
+    if with_baselines:
+        calls["eager"] = forced("reference", calls["ours"])
+        calls["MC loop"] = lambda: [sampled(x)[0] for _ in range(100)]
+    return calls
+
+
+def lstm_step(width):
+    plain, x = torch.nn.LSTMCell(width, width, device=DEVICE), torch.randn(1, width, device=DEVICE)
+    cell = vp.nn.LSTMCell(
+        width, width, input_dropout=0.2, recurrent_dropout=0.2, device=DEVICE
+    ).eval()
+    state = cell(x)
+
+    def step(x, state):
+        return cell(x, state)[0]
+
+    return {
+        "nn.LSTMCell": partial(plain, x, plain(x)),
+        **ours(partial(step, x, state)),
+        **same_formulas(step, x, state),
+    }
+
+
+def model(make, batch, with_baselines=True):
+    net, x = make().to(DEVICE).eval(), torch.rand(batch, 1, 28, 28, device=DEVICE)
+    converted = vp.convert(net)
+    calls = {"forward pass": partial(net, x), "ours": partial(converted, x)}
+    if with_baselines:
+        calls |= same_formulas(converted, x)
+        calls["MC loop"] = partial(baselines.mc_loop(net, 100), x)
+        calls["MC done well"] = partial(baselines.mc_done_well(net, 100), x)
+    return calls
+
+
+def case(function, *args, target=None, **kwargs):
+    return Case(partial(function, *args, **kwargs), target)
+
+
+CPU_CASES = {
+    "affine, ρ > 0, batch 1, 256²": case(affine, 1, 256, 0.1),
+    "affine, ρ > 0, batch 1, 4096²": case(affine, 1, 4096, 0.1, target=1.3),
+    "affine, ρ > 0, batch 16, 2048²": case(affine, 16, 2048, 0.1, target=1.5),
+    "affine, ρ > 0, batch 128, 1024²": case(affine, 128, 1024, 0.1),
+    "affine, ρ > 0, batch 512, 1024²": case(affine, 512, 1024, 0.1, target=3.3),
+    "affine, ρ = 0, batch 512, 1024²": case(affine, 512, 1024, 0.0, target=2.3),
+    "Gaussian weights, batch 1, 4096²": case(gaussian_affine, 1, 4096, target=2.6),
+    "ReLU, 2²⁰ elements": case(activation, "relu", target=2),
+    "sigmoid, 2²⁰ elements": case(activation, "sigmoid"),
+    "tanh, 2²⁰ elements": case(activation, "tanh"),
+    "with backward, batch 1, 1024²": case(training_step, 1, 1024),
+    "with backward, batch 128, 1024²": case(training_step, 128, 1024, target=1.15),
+    "with backward, batch 512, 1024²": case(training_step, 512, 1024),
+    "LSTM 2 × 650, 35 steps, batch 20": case(lstm, 35, 20, 650, target=3),
+    "LSTM 2 × 650, 350 steps, batch 20": case(lstm, 350, 20, 650, with_baselines=False),
+    "LSTM step, 256 units, batch 1": case(lstm_step, 256, target=1.5),
+    "MLP, batch 1": case(model, networks.deep_mlp, 1, target=3),
+    "MLP, batch 512": case(model, networks.deep_mlp, 512),
+    "small CNN, batch 256": case(model, networks.small_cnn, 256, target=3),
+    "small CNN, batch 2560": case(model, networks.small_cnn, 2560, with_baselines=False),
+    "paper's CNN, batch 256": case(model, networks.paper_cnn, 256, target=1.15),
+}
+GPU_CASES = {
+    "affine, ρ > 0, batch 1, 8192²": case(affine, 1, 8192, 0.1, target=1.2),
+    "affine, ρ > 0, batch 8, 8192²": case(affine, 8, 8192, 0.1, target=1.2),
+    "affine, ρ > 0, batch 4096, 8192², bfloat16": case(
+        affine, 4096, 8192, 0.1, torch.bfloat16, target=3.3
+    ),
+    "affine, ρ = 0, batch 4096, 8192², bfloat16": case(
+        affine, 4096, 8192, 0.0, torch.bfloat16, target=2.3
+    ),
+    "ReLU, 2²⁶ elements": case(activation, "relu", size=2**26, target=1 / 0.85),
+    "probit sigmoid, 2²⁶ elements": case(activation, "sigmoid", "probit", 2**26, target=1 / 0.85),
+    "sigmoid, 2²⁶ elements": case(activation, "sigmoid", size=2**26),
+    **{name: Case(build) for name, (build, _) in CPU_CASES.items()},
+}
+CASES = GPU_CASES if DEVICE == "cuda" else CPU_CASES

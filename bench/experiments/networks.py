@@ -1,0 +1,95 @@
+"""The networks that the experiments, benchmarks and tests use, in plain torch."""
+
+import torch
+from torch import nn
+
+
+def deep_mlp():
+    """784-256-256-256-10."""
+    hidden = [(nn.Linear(width, 256), nn.ReLU(), nn.Dropout(0.3)) for width in (784, 256, 256)]
+    return nn.Sequential(nn.Flatten(), *sum(hidden, ()), nn.Linear(256, 10))
+
+
+def paper_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(9216, 128), nn.ReLU()),
+        *(nn.Dropout(0.5), nn.Linear(128, 10)),
+    )
+
+
+def small_cnn():
+    """Two convolutions and two dense layers, with dropout after every block."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)),
+        *(nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)),
+    )
+
+
+def channel_dropout_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.Dropout2d(0.1)),
+        *(nn.Conv2d(32, 64, 3, 2, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.Dropout2d(0.2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+    )
+
+
+class RowTransformer(nn.Module):
+    """Reads an image as a sequence of pairs of rows, sequence first."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.position = nn.Linear(56, 64), nn.Parameter(0.1 * torch.randn(14, 1, 64))
+        layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.1)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, images):
+        tokens = self.embed(images.reshape(-1, 14, 56).transpose(0, 1)) + self.position
+        return self.head(self.encoder(tokens).mean(0))
+
+
+class UNet(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.down = nn.ModuleList([self.block(1, width), self.block(width, 2 * width)])
+        self.bottom = self.block(2 * width, 4 * width)
+        self.grow = nn.ConvTranspose2d(4 * width, 2 * width, 2, stride=2)
+        self.up = nn.ModuleList([self.block(4 * width, width), self.block(2 * width, width)])
+        self.head = nn.Conv2d(width, 1, 1)
+
+    @staticmethod
+    def block(inputs, outputs):
+        layers = nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs)
+        return nn.Sequential(*layers, nn.ReLU(inplace=True), nn.Dropout2d(0.1))
+
+    def forward(self, x):
+        fine = self.down[0](x)
+        coarse = self.down[1](nn.functional.max_pool2d(fine, 2))
+        x = self.grow(self.bottom(nn.functional.max_pool2d(coarse, 2)))
+        x = self.up[0](torch.cat([x, coarse], 1))
+        x = nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+        return self.head(self.up[1](torch.cat([x, fine], 1)))
+
+
+class TabularMLP(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.embeddings = nn.ModuleList([nn.Embedding(10, 4) for _ in range(3)])
+        self.first = nn.Sequential(nn.Dropout(0.1), nn.Linear(12 + 6, width))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                *(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU()),
+                *(nn.Dropout(0.2), nn.Linear(2 * width, width)),
+            )
+            for _ in range(3)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2))
+
+    def forward(self, categories, numbers):
+        vectors = [table(categories[:, i]) for i, table in enumerate(self.embeddings)]
+        x = self.first(torch.cat([*vectors, numbers], -1))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)

@@ -1,0 +1,87 @@
+"""Checking, timing and weighing the candidates of one benchmark."""
+
+import itertools
+import statistics
+import time
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+SAME_RESULT = ("ours", "eager", "compiled")
+
+
+def check_equal(calls):
+    expected = tree_leaves(calls["ours"]())
+    tolerance = 0.05 if expected[0].dtype == torch.bfloat16 else 2e-3
+    for name, call in calls.items():
+        if name.startswith(SAME_RESULT):
+            for a, b in zip(tree_leaves(call()), expected, strict=True):
+                assert b.any() and (a - b).norm() <= tolerance * b.norm(), (
+                    f"{name} differs from ours"
+                )
+
+
+def seconds(call, repeats=1):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+class Race:
+    """Candidates take turns, so a change in the machine's speed hits them all alike."""
+
+    def __init__(self, calls):
+        self.calls, first = calls, {name: seconds(call) for name, call in calls.items()}
+        # Those that take seconds are timed once; the others in bursts of about 20 ms.
+        self.times = {name: [t] if t > 1 else [] for name, t in first.items()}
+        warm = {name: seconds(call) for name, call in calls.items() if first[name] <= 1}
+        self.repeats = {name: max(1, min(200, int(0.02 / t))) for name, t in warm.items()}
+
+    def lap(self):
+        for name, repeats in self.repeats.items():
+            if repeats > 1:
+                seconds(self.calls[name])  # its data is back in the cache
+            self.times[name].append(seconds(self.calls[name], repeats))
+
+    def medians(self):
+        return {name: statistics.median(times) for name, times in self.times.items()}
+
+
+def peak_bytes(call):
+    """The most memory that torch holds at once for this call, outputs included."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes), default=0)
+
+
+def saved_bytes(call):
+    """The memory kept for the backward pass."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        call()
+    return sum(storages.values())
+
+
+def results(race, target):
+    light = {name: race.calls[name] for name in ("ours", "eager") if name in race.calls}
+    return {
+        "target": target,
+        "seconds": race.medians(),
+        "peak": {name: peak_bytes(call) for name, call in light.items()},
+        "saved": {name: saved_bytes(call) for name, call in light.items()},
+    }

@@ -1,0 +1,43 @@
+"""Benchmark results as Markdown."""
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _ratio(seconds, name):
+    times = [t for candidate, t in seconds.items() if candidate == name]
+    return f"{times[0] / next(iter(seconds.values())):.2f}" if times else ""
+
+
+def speed(results):
+    columns = ["ours, cuda", "eager", "eager, cached", "compiled", "compiled, cached"]
+    columns = [name for name in columns if any(name in r["seconds"] for r in results)]
+    rows = []
+    for result in results:
+        seconds, target = result["seconds"], result["target"]
+        floor, time = next(iter(seconds.items()))
+        ours = _ratio(seconds, "ours")
+        goal = f"{target:.3g}{', missed' if float(ours) > target else ''}" if target else ""
+        others = [_ratio(seconds, name) for name in columns]
+        rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", f"**{ours}**", goal, *others])
+    return _table(["work", "floor", "ours", "target", *columns], rows)
+
+
+def against_sampling(results):
+    rows = []
+    for result in results:
+        seconds = result["seconds"]
+        if "MC loop" in seconds:
+            gains = [seconds.get(name, 0) / seconds["ours"] for name in ("MC loop", "MC done well")]
+            rows.append([result["name"], *[f"{gain:.0f}×" if gain else "" for gain in gains]])
+    return _table(["work", "faster than a loop of 100 samples", "than 100 samples done well"], rows)
+
+
+def memory(results):
+    def mebibytes(result, kind):
+        sizes = [result[kind].get(name) for name in ("ours", "eager")]
+        return [f"{size / 2**20:.2f}" if size else "" for size in sizes]
+
+    rows = [[r["name"], *mebibytes(r, "peak"), *mebibytes(r, "saved")] for r in results]
+    return _table(["work", "peak, ours", "peak, eager", "kept for backward, ours", "eager"], rows)

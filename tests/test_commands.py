@@ -1,0 +1,123 @@
+"""The command line, the experiments in quick mode, and every example in the documentation."""
+
+import gzip
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from vpkernels._cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in p.read_text("utf-8")
+]
+IMAGE_FILES = """
+    fashion-mnist/train-images fashion-mnist/t10k-images mnist/t10k-images kmnist/t10k-images
+    emnist/emnist-mnist-test-images kannada/X_kannada_MNIST_test
+"""
+
+
+def test_info_says_why_a_backend_is_missing(capsys):
+    main(["info"])
+    text = capsys.readouterr().out
+    assert re.search(r"cpu +available \((portable|avx2|avx512)\)", text)
+    assert re.search(r"cuda +(available|missing: \w+)", text)
+
+
+def test_demo(tmp_path, capsys):
+    main(["demo", "--figure", str(tmp_path / "demo.png")])
+    text = capsys.readouterr().out
+    accuracy, auc, error, _ = map(float, re.search(r"one pass(.*)", text)[1].split())
+    assert accuracy > 0.95 and auc > 0.9 and error < 0.1
+    assert "Backend: cpu" in text and (tmp_path / "demo.png").stat().st_size > 10000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_documentation_run(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    (tmp_path / "example.py").write_text("\n".join(blocks), "utf-8")
+    result = subprocess.run(
+        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def write_idx(path, values):
+    path.parent.mkdir(exist_ok=True)
+    header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+    path.write_bytes(gzip.compress(header + values.astype(np.uint8).tobytes()))
+
+
+@pytest.fixture
+def data(tmp_path):
+    random, folder = np.random.default_rng(0), tmp_path / "data"
+    (folder / "ptb").mkdir(parents=True)
+    for name in IMAGE_FILES.split():
+        write_idx(folder / f"{name}-idx3-ubyte.gz", random.integers(256, size=(24, 28, 28)))
+    for part in ("train", "t10k"):
+        write_idx(
+            folder / f"fashion-mnist/{part}-labels-idx1-ubyte.gz", random.integers(10, size=24)
+        )
+    for part in ("train", "valid", "test"):
+        np.savetxt(folder / f"ptb/ptb.{part}.txt", random.integers(9, size=(20, 9)), "w%d")
+    files = {
+        "data": random.normal(size=(30, 3)), "index_features": [0, 1], "index_target": [2],
+        "dropout_rates": [0.1], "tau_values": [1.0, 2.0],
+        **{f"index_train_{split}": range(25) for split in (0, 1)},
+        **{f"index_test_{split}": range(25, 30) for split in (0, 1)},
+    }  # fmt: skip
+    for name in ("concrete", "energy", "kin8nm", "power", "wine", "yacht"):
+        (folder / "uci" / name).mkdir(parents=True)
+        for file, values in files.items():
+            np.savetxt(folder / "uci" / name / f"{file}.txt", values, "%g")
+    return folder
+
+
+def run_experiment(name, data):
+    folder = data / "fashion-mnist" if name == "methods" else data
+    options = "--quick", "--data", folder, "--out", data.parent
+    script = ROOT / "bench" / "experiments" / f"{name}.py"
+    return subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "activation_maps",
+        "regression",
+        "time_series",
+        "cosine",
+        "ood",
+        "ptb",
+        "uci",
+        "methods",
+        "zoo",
+    ],
+)
+def test_experiment_in_quick_mode(name, data):
+    result = run_experiment(name, data)
+    assert result.returncode == 0, result.stderr
+    tables = "".join(path.read_text("utf-8") for path in data.parent.glob("quick/*.md"))
+    assert tables.count("\n") >= 3 and not re.search(r"\bnan\b", tables)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "source"),
+    [
+        ("ood", "kmnist/t10k-images-idx3-ubyte.gz", "rois-codh"),
+        ("uci", "uci/concrete/data.txt", "yaringal"),
+        ("ptb", "ptb/ptb.test.txt", "wojzaremba"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_named_with_its_source(name, file, source, data):
+    path = data / file
+    path.unlink() if name == "ptb" else path.write_bytes(path.read_bytes()[:200])
+    result = run_experiment(name, data)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert str(path) in result.stderr and source in result.stderr

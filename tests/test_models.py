@@ -1,0 +1,59 @@
+"""Models as their authors wrote them. Weights are random, so nothing is downloaded."""
+
+import pytest
+import timm
+import torch
+from experiments import networks
+from torch import nn
+from torchvision import models
+from truth import mc_dropout, std_error
+
+import vpkernels as vp
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
+MODELS = {
+    "alexnet": lambda: models.alexnet(num_classes=10),
+    "vgg11": lambda: models.vgg11(num_classes=10),
+    "squeezenet": lambda: models.squeezenet1_1(num_classes=10),
+    "mobilenet_v2": lambda: models.mobilenet_v2(num_classes=10),
+    "mobilenet_v3": lambda: models.mobilenet_v3_small(num_classes=10),
+    "efficientnet": lambda: models.efficientnet_b0(num_classes=10),
+    "googlenet": lambda: models.googlenet(num_classes=10, aux_logits=True, init_weights=False),
+    "timm resnet": lambda: timm.create_model(
+        "resnet18.a1_in1k", drop_rate=0.2, drop_path_rate=0.1, num_classes=10
+    ),
+    "unet": networks.UNet,
+    "tabular": networks.TabularMLP,
+}
+# Noise layers on the path of evaluation, counted from each model's definition.
+SOURCES = {"alexnet": 2, "vgg11": 2, "efficientnet": 10, "timm resnet": 8, "unet": 5, "tabular": 4}
+
+
+def inputs(name):
+    if name == "tabular":
+        return torch.randint(10, (16, 3)), torch.randn(16, 6)
+    return (torch.randn(2, 1, 8, 8) if name == "unet" else torch.randn(2, 3, 64, 64),)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
+    net, args = MODELS[name](), inputs(name)
+    for layer in net.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    net(*args)  # settles the batch-norm statistics; the model stays in train()
+    linearised, exact = vp.convert(net, approx="taylor"), vp.convert(net)
+    out, run = exact._run(args, {})
+    assert len(run.sources) == SOURCES.get(name, 1)
+    assert out.mean.isfinite().all() and out.var.isfinite().all() and out.var.any()
+    if name != "tabular":  # layer norm's denominator includes the variance
+        torch.testing.assert_close(linearised(*args).mean, net.eval()(*args), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["unet", "tabular"])
+def test_calibrated_model_against_mc_dropout(name):
+    net, args = MODELS[name]().eval(), inputs(name)
+    model, reference = vp.convert(net), mc_dropout(net, *args, samples=500)
+    vp.calibrate(model, [(inputs(name), None)], progress=False)
+    assert std_error(model(*args), reference) < 0.15
