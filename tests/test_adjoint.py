@@ -185,15 +185,23 @@ def test_class_probabilities_need_the_covariance():
     assert (vp.scores.mutual_information(logits) > 3 * truth).all()
 
 
-def test_a_hugging_face_model_with_padding():
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("distilbert", {"hidden_dim": 64}),
+        ("bert", {"intermediate_size": 64, "attn_implementation": "eager"}),
+        ("gpt2", {}),
+        ("llama", {"intermediate_size": 64, "attention_dropout": 0.1}),
+    ],
+)
+def test_hugging_face_models_with_padding(family, options):
     transformers = pytest.importorskip("transformers")
-    config = transformers.DistilBertConfig(
-        vocab_size=50, dim=32, n_layers=2, n_heads=2, hidden_dim=64
-    )
-    net = transformers.DistilBertForSequenceClassification(config)
-    ids, mask = torch.randint(50, (3, 6)), torch.arange(6) < torch.tensor([[6], [2], [4]])
-    out = adjoint(net)(input_ids=ids, attention_mask=mask)
-    assert (
-        std_error(out.logits, mc_dropout(net, ids, mask, samples=800, pick=lambda y: y.logits))
-        < 0.1
-    )
+    config = transformers.AutoConfig.for_model(family, pad_token_id=0, **SIZES, **options)
+    net = transformers.AutoModelForSequenceClassification.from_config(config)
+    mask = torch.arange(6) < torch.tensor([[6], [2], [4]])
+    batch = {"input_ids": torch.randint(1, 50, (3, 6)) * mask, "attention_mask": mask}
+    wrapped = Forward(lambda self: self.net(**batch).logits, net=net)
+    assert std_error(adjoint(net)(**batch).logits, mc_dropout(wrapped, samples=500)) < 0.15

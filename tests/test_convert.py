@@ -222,6 +222,29 @@ class AuxiliaryHead(Guarded):
         return self.d(x)
 
 
+class TakesTheFlag(nn.Module):
+    def forward(self, x, flag):
+        return F.dropout(x, 0.2, flag)
+
+
+class PassesTheFlag(nn.Module):
+    def __init__(self, inner=TakesTheFlag):
+        super().__init__()
+        self.inner = inner()
+
+    def forward(self, x):
+        return self.inner(x, self.training)
+
+
+class Closure(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step = lambda x: F.dropout(x, 0.2, self.training)
+
+    def forward(self, x):
+        return self.step(x)
+
+
 class PlainList(Guarded):
     def __init__(self):
         super().__init__()
@@ -243,6 +266,8 @@ class PlainList(Guarded):
         EvaluationOnlyStep,
         AuxiliaryHead,
         PlainList,
+        PassesTheFlag,
+        Closure,
     ],
 )
 def test_finds_the_dropout_of_training_on_the_path_of_evaluation(kind):
@@ -257,6 +282,12 @@ def test_a_flag_used_for_noise_and_more_must_be_settled_by_the_user():
         def forward(self, x):
             return self.d(x) if self.training else x * 0.8
 
+    class BranchesOnItsArgument(Guarded):
+        def forward(self, x, training):
+            return self.d(x) if training else x
+
+    with pytest.raises(ValueError, match="PassesTheFlag"):
+        vp.convert(PassesTheFlag(BranchesOnItsArgument))
     net = nn.Sequential(Mixed())
     with pytest.raises(ValueError, match=r"module '0' \(Mixed\) uses self.training both"):
         vp.convert(net)

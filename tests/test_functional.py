@@ -1,6 +1,8 @@
 """Each rule against integration or sampling, and what it does with bad input."""
 
 import math
+import mmap
+import sys
 
 import pytest
 import torch
@@ -193,6 +195,7 @@ def test_products_and_sums_of_uncertain_values():
     assert_as_sampled(vf.matmul(b.mean, a), sample(lambda t: b.mean @ t, a))
     assert_same(a + a, M(2 * a.mean, 4 * a.var))
     assert not (a - a).var.any()
+    assert_same(b.mean - a / b.var, M(b.mean - a.mean / b.var, a.var / b.var**2))
     assert_same(b.mean * a + 1, M(b.mean * a.mean + 1, b.mean**2 * a.var))
     assert_same(vf.add(a, b, rho=1), M(a.mean + b.mean, (a.std + b.std) ** 2))
 
@@ -299,6 +302,8 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
     ("call", "message"),
     [
         (lambda: M(X, W), r"mean has shape \(2, 3\) but var has \(4, 3\)"),
+        (lambda: 1 / M(X, X), "cannot divide by Moments"),
+        (lambda: torch.relu(M(X, X)), "relu cannot take Moments"),
         (lambda: M(X, X.to("meta")), "mean is on cpu but var is on meta"),
         (lambda: vf.relu(M(X, X.double())), "torch.float32 but input.var has torch.float64"),
         (lambda: vf.relu(M(X, None)), "input.var must be a dense tensor"),
@@ -344,3 +349,14 @@ def test_tensors_changed_behind_our_back_cannot_reach_a_kernel():
     x.var.resize_(2)
     with pytest.raises(ValueError, match="var has"):
         vf.relu(x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on untouched pages costing nothing")
+def test_a_weight_of_more_than_2_to_the_31_elements():
+    outputs, inputs = 2**16 + 4, 2**15
+    no_reserve = 0x4000
+    pages = mmap.mmap(-1, 4 * outputs * inputs, mmap.MAP_PRIVATE | no_reserve)
+    weight = torch.frombuffer(pages, dtype=torch.float32).view(outputs, inputs)
+    weight[-1, -1] = 3
+    out = vf.linear(torch.ones(inputs), weight, dropout=0.5, rho=0.5)
+    assert (out.mean[-1], out.var[-1]) == (3, 9) and not out.var[:-1].any()

@@ -10,11 +10,15 @@ from torch import Tensor
 Pair = tuple[Tensor, Tensor]
 
 _HALVES = (torch.float16, torch.bfloat16)
-_OPERATORS = {"__rsub__": ("__rsub__", "__sub__")} | {
-    name: (f"__{op}__", f"__r{op}__")
-    for op in ("add", "sub", "mul")
-    for name in (op, f"__{op}__", f"__r{op}__")
-    if name != "__rsub__"
+# For each name under which torch passes on an operator: our method if Moments is its first
+# argument, and if it is its second.
+_OPERATORS = {
+    **dict.fromkeys(("add", "__add__", "__radd__"), ("__add__", "__add__")),
+    **dict.fromkeys(("mul", "__mul__", "__rmul__"), ("__mul__", "__mul__")),
+    **dict.fromkeys(("sub", "__sub__"), ("__sub__", "__rsub__")),
+    "__rsub__": ("__rsub__", "__sub__"),
+    **dict.fromkeys(("div", "truediv"), ("__truediv__", "__rtruediv__")),
+    "__rdiv__": ("__rtruediv__", "__truediv__"),
 }
 
 
@@ -115,6 +119,14 @@ class Moments:
         if isinstance(other, Moments):
             return Moments(*product((self.mean, var), (other.mean, widen(other.var))))
         return Moments(self.mean * other, var * other * other)
+
+    def __truediv__(self, other: "Tensor | float") -> "Moments":
+        if isinstance(other, Moments):
+            return other.__rtruediv__(self)
+        return Moments(self.mean / other, widen(self.var) / other / other)
+
+    def __rtruediv__(self, other: object) -> NoReturn:
+        raise TypeError("cannot divide by Moments: the reciprocal of a Gaussian has no variance")
 
     __radd__ = __add__
     __rmul__ = __mul__

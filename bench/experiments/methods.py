@@ -1,6 +1,7 @@
 """Accuracy and cost of each method on networks trained on Fashion-MNIST, and on DistilBERT."""
 
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -49,18 +50,18 @@ class RowLSTM(nn.Module):
         return self.head(self.lstm(images[:, 0])[0][:, -1])
 
 
-MODELS = {  # and their epochs
-    "MLP": (networks.deep_mlp, 8),
-    "small CNN": (networks.small_cnn, 3),
-    "CNN with Dropout2d": (networks.channel_dropout_cnn, 3),
-    "LSTM": (RowLSTM, 3),
-    "TransformerEncoder": (networks.RowTransformer, 2),
+MODELS = {  # with their epochs and learning rates
+    "MLP": (networks.deep_mlp, 8, 1e-3),
+    "small CNN": (networks.small_cnn, 3, 2e-3),
+    "CNN with Dropout2d": (networks.channel_dropout_cnn, 3, 2e-3),
+    "LSTM": (RowLSTM, 3, 2e-3),
+    "TransformerEncoder": (networks.RowTransformer, 2, 2e-3),
 }
 
 
-def prepare(make, epoch_count, training, x, samples, has_forward_method):
+def prepare(make, epoch_count, rate, training, x, samples, has_forward_method):
     """All that is slow and independent of timing: weights, references and the calibration."""
-    net = fit(make(), nn.functional.cross_entropy, *training, epoch_count, 128, lr=2e-3)
+    net = fit(make(), nn.functional.cross_entropy, *training, epoch_count, 128, lr=rate)
     reference, model = vp.monte_carlo(net, x, samples=samples), vp.convert(net)
     if has_forward_method:
         vp.calibrate(model, [training[0][: 4 * len(x)]], samples=min(100, samples))
@@ -140,18 +141,26 @@ def distilbert_row(args):
 
 def main():
     options = parser(__doc__, data="folder with Fashion-MNIST's four idx files")
-    options.add_argument("--bert-samples", type=int, default=500, help="0 leaves DistilBERT out")
+    options.add_argument("--bert-samples", type=int, default=1000, help="0 leaves DistilBERT out")
     args = start(options)
+    warnings.filterwarnings("ignore", ".*shares one")
     training, x = (
         fashion_mnist(args.data, "train"),
         fashion_mnist(args.data, "t10k")[0][: 2 if args.quick else 64],
     )
     figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
     rows, speed_ups, panels = [], [], iter(axes)
-    for name, (make, epoch_count) in MODELS.items():
+    for name, (make, epoch_count, rate) in MODELS.items():
         torch.manual_seed(args.seed)
         has_forward_method = make is not networks.RowTransformer
-        settings = make, 1 if args.quick else epoch_count, training, x, 4 if args.quick else 4000
+        settings = (
+            make,
+            1 if args.quick else epoch_count,
+            rate,
+            training,
+            x,
+            4 if args.quick else 4000,
+        )
         saved = cached(
             args.out / f"methods-{make.__name__}-seed{args.seed}.pt",
             partial(prepare, *settings, has_forward_method),

@@ -12,13 +12,13 @@ from .._options import Approx, rule_for
 from ..nn._base import HasRho, Switchable
 from ..nn._recurrent import adopt
 from .adjoint_run import AdjointRun
+from .bytecode import mentions
 from .dynamo import prepare_dynamo
 from .parameters import checked_weight_var, uncertain_parameters
 from .rho_table import RhoTable
 from .run import Observer, Run
 from .scope import describe
 from .shadow import noisy_shadow, resolve_flags, shadow
-from .training_flags import mentions
 
 _RNN_CLASSES = {"LSTM", "GRU", "RNN", "RNNBase"}
 

@@ -1,8 +1,9 @@
 """Private copies of a module tree: the same parameters and buffers, their own flags and hooks."""
 
 import copy
+import functools
 from collections.abc import Mapping
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -28,6 +29,16 @@ def _redirected(value: Any, copies: dict[int, nn.Module]) -> Any:
         return copies.get(id(value), value)
     if isinstance(value, MethodType) and id(value.__self__) in copies:
         return MethodType(value.__func__, copies[id(value.__self__)])
+    if isinstance(value, functools.partial):
+        parts = _redirected([value.func, value.args, value.keywords], copies)
+        return functools.partial(parts[0], *parts[1], **parts[2])
+    if isinstance(value, FunctionType) and value.__closure__:  # as in `lambda x: self.drop(x)`
+        held = [cell.cell_contents for cell in value.__closure__]
+        if any(id(item) in copies for item in held):
+            cells = tuple(CellType(copies.get(id(item), item)) for item in held)
+            twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+            twin.__kwdefaults__ = value.__kwdefaults__
+            return twin
     if type(value) in (list, tuple, set):
         return type(value)(_redirected(item, copies) for item in value)
     if isinstance(value, dict):
@@ -88,6 +99,12 @@ def resolve_flags(net: nn.Module, training: Mapping[str, bool] | None) -> dict[s
             f"the path of evaluation. Say which you want: training={dict.fromkeys(unclear, True)} "
             "runs the training branches, False the evaluation branches"
         )
+    # A flag that is passed on may reach a dropout call in any module below.
+    for path, module in modules.items():
+        if flags[path] is Flag.FORCE_DROPOUT:
+            for inner, _ in module.named_modules(prefix=path):
+                if flags.get(inner) is Flag.OFF and inner not in chosen:
+                    flags[inner] = Flag.FORCE_DROPOUT
     return flags
 
 

@@ -49,7 +49,7 @@ def _mul(input: Any, other: Any) -> Moments:
 def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Moments:
     if isinstance(other, Moments) or rounding_mode is not None:
         raise NoRule("as the divisor" if rounding_mode is None else "with rounding")
-    return Moments(input.mean / other, input.var / other / other)
+    return input / other
 
 
 @rule("__rtruediv__")

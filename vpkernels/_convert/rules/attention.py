@@ -65,18 +65,23 @@ def _scaled_dot_product(
     if isinstance(attn_mask, Tensor) and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
 
-    def attend(key: Any, value: Any, mask: Any) -> Any:
-        if enable_gqa:
-            repeats = query.shape[-3] // key.shape[-3]
-            key, value = key.repeat_interleave(repeats, -3), value.repeat_interleave(repeats, -3)
-        scores = (
-            query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    def shared_out(heads: Any) -> Any:
+        return (
+            heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) if enable_gqa else heads
         )
+
+    def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+        scores = query @ shared_out(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
         if mask is None:
-            return F.dropout(torch.softmax(scores, -1), dropout_p) @ value
+            return scores.softmax(-1)
         # A query that may attend to nothing gives 0, as in torch.
         blind = (mask == -math.inf).all(-1, keepdim=True)
-        weights = torch.softmax(scores + mask.masked_fill(blind, 0), -1).masked_fill(blind, 0)
-        return F.dropout(weights, dropout_p) @ value
+        return (scores + mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0)
 
-    return active.run.traced(attend, key, value, attn_mask)
+    # Forward variances say little about the scores, so the weights are linearised at the mean.
+    run, inputs = active.run, (query, key, attn_mask)
+    if any(isinstance(x, Uncertain) for x in inputs):
+        weights = run.without_rule(attention_weights, inputs, {}, "")
+    else:
+        weights = attention_weights(*inputs).detach()
+    return run.traced(lambda: F.dropout(weights, dropout_p) @ shared_out(value))
