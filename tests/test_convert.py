@@ -35,6 +35,10 @@ def fill_buffer(x):
     return buffer
 
 
+def product_of_two(x):
+    return x[0] @ x[1].T
+
+
 def with_a_graph_break(x):
     x = x * 2
     torch._dynamo.graph_break()
@@ -89,7 +93,7 @@ OPS = [
     lambda x: x**2,
     lambda x: x.sum(-1) + x.mean(dim=2).detach() * 0,
     lambda x: torch.mean(x, (0, 1), keepdim=True),
-    lambda x: x[0] @ x[1].T,
+    product_of_two,
     lambda x: CONSTANT.mT @ x,
     lambda x: torch.einsum("bij,bkj->bik", x, CONSTANT),
     lambda x: torch.addmm(CONSTANT[0, 0, :3], x[0], CONSTANT[1].T),
@@ -130,6 +134,7 @@ def test_op_compiles(op):
     model, x = vp.convert(Forward(lambda _, x: op(x))), random_moments(2, 3, 4)
     masked = "MASK" in op.__code__.co_names  # boolean indexing has a data-dependent shape
     whole = op not in (fill_buffer, with_a_graph_break)  # Dynamo cannot trace plain[i] = our value
+    whole &= op is not product_of_two or torch.__version__ >= "2.14"  # nor, before, our @ our
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=masked):
         assert_same(torch.compile(model, fullgraph=whole, backend="eager")(x), model(x))
     if whole and not masked:

@@ -97,6 +97,17 @@ def test_forms_of_batch(form, unpack):
     assert model.rho["1:avg_pool"] > 0.9
 
 
+def test_calibration_survives_candidates_that_overflow():
+    blocks = [nn.Linear(400, 400, bias=False) for _ in range(20)]
+    for block in blocks:
+        nn.init.orthogonal_(block.weight)
+    net, x = nn.Sequential(nn.Dropout(0.1), *blocks), torch.randn(4, 400)
+    assert not vp.convert(net, rho=0.7)(x).var.isfinite().all()
+    model = vp.convert(net)
+    vp.calibrate(model, [x], progress=False)
+    assert vp.compare(model, x, samples=100).std_error < 0.1
+
+
 def test_an_interrupted_or_empty_calibration_changes_nothing():
     def interrupted():
         yield torch.randn(4, 64)

@@ -57,7 +57,7 @@ def layers():
 
 MODELS = {
     "layers": (layers, (4,), {"linear", "activation"}),
-    "mlp": (lambda: vp.convert(mlp(), rho=0.1), (4,), {"linear", "activation"}),
+    "mlp": (lambda: vp.convert(mlp(), rho=0.1), (4,), {"linear"}),  # its tanh is fused in
     "cnn": (lambda: vp.convert(CNN(), rho=0.1), (1, 4, 4), {"linear", "activation", "max_pool"}),
     "lstm": (lambda: vp.convert(Tagger(), rho=0.1), (5, 4), {"linear", "recurrent"}),
 }
@@ -82,12 +82,12 @@ def test_compiles_once_with_the_fused_ops_for_any_batch_length_and_rho(name):
         x = torch.randn(batch, *((9 + step, 4) if name == "lstm" else shape))
         for axis in range(2 if name == "lstm" else 1):
             torch._dynamo.mark_dynamic(x, axis)
-        assert_near(values_and_gradients(compiled, x), values_and_gradients(model, x), 1e-4)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert_near(values_and_gradients(compiled, x), values_and_gradients(model, x), 1e-4)
         if name == "layers":
             model[0].rho = step / 4
         else:
             model.rho.default = step / 4
-    assert len(graphs) == 1
     assert all(f"vpkernels.{op}" in graphs[0] for op in fused)
 
 

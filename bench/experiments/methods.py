@@ -141,7 +141,7 @@ def distilbert_row(args):
 
 def main():
     options = parser(__doc__, data="folder with Fashion-MNIST's four idx files")
-    options.add_argument("--bert-samples", type=int, default=1000, help="0 leaves DistilBERT out")
+    options.add_argument("--bert-samples", type=int, default=600, help="0 leaves DistilBERT out")
     args = start(options)
     warnings.filterwarnings("ignore", ".*shares one")
     training, x = (

@@ -93,14 +93,20 @@ def auc_cells(runs, method, score, count):
 def main():
     options = parser(__doc__, data="folder that holds mnist/, emnist/, kannada/ and kmnist/")
     options.add_argument("--fashion", type=Path, help=FASHION_HELP)
-    options.add_argument("--epochs", type=int, default=100, help="at most; it also stops early")
+    options.add_argument(
+        "--epochs",
+        type=int,
+        nargs=2,
+        default=[100, 100],
+        help="at most, for the sigmoid and the softmax head",
+    )
     options.add_argument("--images", type=int, default=1000, help="scored from each set")
     options.add_argument("--samples", type=int, default=2000, help="for the long MC run")
     options.add_argument("--subset", type=int, default=150, help="images a set for the long MC run")
     args = start(options)
     seeds = {"sigmoid": 1 if args.quick else 3, "softmax": 1}
     if args.quick:
-        args.epochs, args.images, args.samples, args.subset = 1, 16, 4, 8
+        args.epochs, args.images, args.samples, args.subset = [1, 1], 16, 4, 8
     folder = args.fashion or args.data / "fashion-mnist"
     images, labels = fashion_mnist(folder, "train")
     test, cut = fashion_mnist(folder, "t10k"), len(images) * 5 // 6
@@ -109,13 +115,13 @@ def main():
     image_sets = [x[torch.randperm(len(x))[: args.images]] for x in image_sets]
 
     rows = []
-    for head, count in seeds.items():
+    for (head, count), epoch_count in zip(seeds.items(), args.epochs, strict=True):
         runs = []
         for seed in range(args.seed, args.seed + count):
             torch.manual_seed(seed)
             name = f"ood-{head}-seed{seed}"
-            net = train(head, training, validation, args.out / f"{name}.pt", args.epochs)
-            path = args.out / f"{name}-{args.epochs}-{args.images}-{args.samples}-{args.subset}.pt"
+            net = train(head, training, validation, args.out / f"{name}.pt", epoch_count)
+            path = args.out / f"{name}-{epoch_count}-{args.images}-{args.samples}-{args.subset}.pt"
             runs.append(
                 cached(
                     path, lambda n=net, h=head: evaluate(n, h, validation, test, image_sets, args)

@@ -173,7 +173,7 @@ class Run(TorchFunctionMode):
             result = self._evaluate(rule, args, kwargs)
         except NoRule as unsupported:
             return self.without_rule(func, args, kwargs, f" {unsupported}")
-        if result is NotImplemented or result is args[0]:
+        if rule.shape_only or result is NotImplemented or result is args[0]:
             return result
         at = rule.inplace_at
         if rule.in_place or kwargs.get("inplace") or (0 < at < len(args) and args[at]):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from .._moments import Moments
+from .value import Uncertain
 
 _ATOMS = (int, float, bool, str, slice, type(None))
 
@@ -22,7 +23,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         return {key: map_leaves(change, item) for key, item in value.items()}
     if kind in _ATOMS:
         return value
-    if isinstance(value, (Tensor, Moments)) or hasattr(kind, "__torch_function__"):
+    if isinstance(value, (Tensor, Moments, Uncertain)):
         return change(value)
     if not _pytree.tree_is_leaf(value):
         return _pytree.tree_map(

@@ -107,8 +107,8 @@ def _fit_likelihood(subject: Subject, batches: Iterator[_Batch], noise_var: floa
                 raise ValueError("the model has no floating-point output")
             totals[index] += _log_likelihood(outputs[0], batch.target, noise_var)
     _require_data(count)
-    totals = _summed(totals)
-    if totals.isnan().any() or not totals.max().isfinite():
+    totals = _summed(totals).nan_to_num(-math.inf, neginf=-math.inf)  # a large ρ may overflow
+    if not totals.max().isfinite():
         raise ValueError("the likelihood is not finite: check the data for NaN, and noise_var")
     return float(_CANDIDATES[int(totals.argmax())])
 
@@ -139,8 +139,8 @@ class _StdObjective:
                     )
                     totals[2:] += torch.stack(grads)
         totals = _summed(totals)
-        if not totals.isfinite().all():
-            raise ValueError("the model's variances are not finite on these batches")
+        if not totals.isfinite().all():  # a large ρ compounds over many layers, and can overflow
+            return math.inf, torch.ones_like(rhos)
         return float(totals[0] / totals[1].clamp_min(1)), totals[2:]
 
 
@@ -149,9 +149,9 @@ def _fit_monte_carlo(
 ) -> dict[str, float]:
     objective = _StdObjective(subject, batches)
     every_site = list(objective.current)
-    _, reach = objective(
-        every_site, torch.full((len(every_site),), 0.01, dtype=torch.float64), True
-    )
+    loss, reach = objective(every_site, torch.full((len(every_site),), 1e-6).double(), True)
+    if loss == math.inf:
+        raise ValueError("the model's variances are not finite on these batches")
     sites = [site for site, slope in zip(every_site, reach, strict=True) if slope != 0]
     if not sites:
         return {}

@@ -11,7 +11,9 @@ from .._backends.reference.affine import Rho
 
 
 def rho_tensor(rho: Rho) -> Tensor:
-    return rho if isinstance(rho, Tensor) else torch.tensor(rho, dtype=torch.float64, device="cpu")
+    return (
+        rho if isinstance(rho, Tensor) else torch.full((), rho, dtype=torch.float64, device="cpu")
+    )
 
 
 def rho_value(rho: Tensor) -> float:

@@ -110,8 +110,11 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
+        or (
+            torch.onnx.is_in_onnx_export()
+            if torch.compiler.is_compiling()
+            else torch._C._is_tracing()
+        )
     )
 
 

@@ -143,7 +143,7 @@ def _affine_backward(
     by_spread = by_var * spread if correlated else by_var  # in units of 2ρ
     derived = torch.empty_like(w)  # W², |W| and sign(W) in turn: fresh pages are costly
     grads: list[Any] = [None] * 7
-    with torch.autocast(mean.device.type, enabled=False):
+    with reference.without_autocast(mean):
         if needed[0] or needed[1]:
             to_m, to_v = by_mean @ w, None
             if needed[1] or dropout > 0:

@@ -5,7 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import Rho, bounded, contract, is_correlated, std_of
+from .._backends.reference.affine import (
+    Rho,
+    bounded,
+    contract,
+    is_correlated,
+    std_of,
+    without_autocast,
+)
 from .._moments import Moments, widen
 from ._checks import Value, checked_rho, pair, unpack
 
@@ -48,7 +55,7 @@ def bilinear_moments(
         rho
     )
     if a_var is not None and b_var is not None:
-        with torch.autocast(a_var.device.type, enabled=False):
+        with without_autocast(a_var):
             first_order = bounded(
                 b_var,
                 product(widen(a_mean).square(), b_var),

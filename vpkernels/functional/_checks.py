@@ -5,7 +5,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import Rho
+from .._backends.reference.affine import Rho, is_autocast
 from .._moments import Moments, Pair, check_pair, var_dtype, zero_var
 from .._ops.dispatch import is_direct, is_transformed
 
@@ -86,7 +86,7 @@ def check_like(
 
 def autocast(like: Tensor, *tensors: Tensor | None) -> list:
     """The tensors as torch's own matrix products would cast them under autocast."""
-    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(like.device.type):
+    if not is_autocast(like):
         return list(tensors)
     dtype = torch.get_autocast_dtype(like.device.type)
     castable = (torch.float32, torch.bfloat16, torch.float16)

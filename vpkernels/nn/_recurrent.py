@@ -44,7 +44,7 @@ def run_padded(
     if steps == 0:
         raise ValueError("the input has no time steps")
     out, h, c = run(Packed(rearranged(x, lambda t: t.flatten(0, 1)), batch, None, h, c))
-    out = rearranged(out, lambda t: t.unflatten(0, (steps, batch)))
+    out = rearranged(out, lambda t: t.reshape(steps, batch, t.shape[1]))
     return rearranged(out, lambda t: t.transpose(0, 1)) if batch_first else out, h, c
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,15 @@ class Planes(NamedTuple):
 def is_correlated(rho: Rho) -> bool:
     """A tensor is a ρ whose value cannot be read here, or that needs its gradient."""
     return isinstance(rho, Tensor) or rho > 0
+
+
+def is_autocast(like: Tensor) -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(like.device.type)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager:
+    """Variances stay in float32 under autocast."""
+    return torch.autocast(like.device.type, enabled=False) if is_autocast(like) else nullcontext()
 
 
 def std_of(var: Tensor) -> Tensor:
@@ -76,39 +86,22 @@ def contract(
     bias_var: Tensor | None = None,
 ) -> Planes:
     centre = apply(mean, weight, bias)
-    if torch.amp.is_autocast_available(mean.device.type) and torch.is_autocast_enabled(
-        mean.device.type
-    ):
-        with torch.autocast(mean.device.type, enabled=False):
-            return _with_variance(centre, apply, mean, var, weight, rho, weight_var, bias_var)
-    return _with_variance(centre, apply, mean, var, weight, rho, weight_var, bias_var)
-
-
-def _with_variance(
-    centre: Tensor,
-    apply: Contraction,
-    mean: Tensor,
-    var: Tensor | None,
-    weight: Tensor,
-    rho: Rho,
-    weight_var: Tensor | None,
-    bias_var: Tensor | None,
-) -> Planes:
     if var is None and weight_var is None:
         if bias_var is None:
             return Planes(centre, zero_var(centre), None)
         var = zero_var(mean)
     independent = spread = None
-    if var is not None:
-        w = weight.to(var.dtype)
-        if is_correlated(rho):
-            spread = apply(std_of(var), w.abs(), None)
-        scaled = (1 - rho) * var if is_correlated(rho) else var
-        independent = apply(scaled, w.square(), bias_var if weight_var is None else None)
-    if weight_var is not None:
-        second = widen(mean).square()
-        noise = apply(second if var is None else second + var, weight_var, bias_var)
-        independent = noise if independent is None else independent + noise
+    with without_autocast(mean):
+        if var is not None:
+            w = weight.to(var.dtype)
+            if is_correlated(rho):
+                spread = apply(std_of(var), w.abs(), None)
+            scaled = (1 - rho) * var if is_correlated(rho) else var
+            independent = apply(scaled, w.square(), bias_var if weight_var is None else None)
+        if weight_var is not None:
+            second = widen(mean).square()
+            noise = apply(second if var is None else second + var, weight_var, bias_var)
+            independent = noise if independent is None else independent + noise
     assert independent is not None
     return Planes(centre, independent, spread)
 

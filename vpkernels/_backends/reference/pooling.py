@@ -24,12 +24,9 @@ def larger(a: Pair, b: Pair) -> Pair:
 def gather_taps(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
     """(maps, inputs) to (maps, taps, outputs). In `windows`, (taps, outputs), −1 is padding."""
     index = torch.where(windows < 0, mean.shape[1], windows).flatten()
-    return (
-        F.pad(widen(mean), (0, 1), value=_PADDING)
-        .index_select(1, index)
-        .unflatten(1, windows.shape),
-        F.pad(var, (0, 1)).index_select(1, index).unflatten(1, windows.shape),
-    )
+    shape = mean.shape[0], *windows.shape
+    means, variances = F.pad(widen(mean), (0, 1), value=_PADDING), F.pad(var, (0, 1))
+    return means.index_select(1, index).view(shape), variances.index_select(1, index).view(shape)
 
 
 def fold_taps(mean: Tensor, var: Tensor) -> Pair:

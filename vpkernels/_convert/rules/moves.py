@@ -93,6 +93,7 @@ rules[F.pad] = Rule(_mover(F.pad, {0: "input", 3: "value"}))
 rules[F.unfold] = Rule(_mover(F.unfold, {0: "input"}))
 rules[F.embedding] = Rule(_mover(F.embedding, {1: "weight"}))
 rules[Tensor.unfold] = Rule(_mover(Tensor.unfold, {0: "input"}), is_view=True)
+rules[Tensor.unflatten] = rules[torch.unflatten]  # torch 2.11 cannot compile the method
 rules[Tensor.view_as] = rules[Tensor.reshape_as]
 rules[torch._C._nn.pad_sequence] = Rule(
     _mover(torch._C._nn.pad_sequence, {0: "sequences", 2: "padding_value"})
