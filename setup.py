@@ -21,6 +21,7 @@ MATHS = [
     "-fno-trapping-math",
     "-fno-wrapv",
     "-Wno-psabi",
+    "-Wno-uninitialized",
     "-Wno-maybe-uninitialized",
 ]
 INSTRUCTION_SETS = {"portable": ["-DVP_LANES=4"]}

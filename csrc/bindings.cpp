@@ -64,6 +64,12 @@ void affine(const Kernels& kernels, PlacementTuple placement, Index rows, Index 
                  unpack(placement));
 }
 
+void affine_backward(const Kernels& kernels, PlacementTuple placement, Index rows, Index inputs, Index outputs,
+                     Address weight, Address operands, Address by_planes, Address to_operands, Address to_weight) {
+  kernels.affine_backward({rows, inputs, outputs, weight, operands, by_planes, to_operands, to_weight},
+                          unpack(placement));
+}
+
 void steps(const Kernels& kernels, PlacementTuple placement, int cell, const std::vector<Index>& batch_sizes,
            Index rows, Index hidden, Index width, bool reverse, float rho, float projection_rho, float dropout,
            ActivationTuple gate, Address planes, Address weight, Address bias, Address projection, Address first_mean,
@@ -88,6 +94,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("activation", activation, without_gil)
       .def("affine", affine, without_gil)
+      .def("affine_backward", affine_backward, without_gil)
       .def("steps", steps, without_gil)
       .def("max_pool", max_pool, without_gil);
 

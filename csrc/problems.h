@@ -57,6 +57,16 @@ struct AffineProblem {
   float* out_var;
 };
 
+// The gradients of (W m, W² v, |W| s), given those of the three results.
+struct AffineBackwardProblem {
+  Index rows, inputs, outputs;
+  const float* weight;
+  const float* operands;   // [3][rows][inputs]
+  const float* by_planes;  // [3][rows][outputs]
+  float* to_operands;      // starts at zero
+  float* to_weight;
+};
+
 // Steps of one recurrent layer in one direction. Rows are packed: step t has batch_sizes[t] of them.
 struct StepsProblem {
   Cell cell;
@@ -92,7 +102,8 @@ struct Kernels {
   void (*activation)(const ActivationProblem&, const Placement&);
   void (*affine)(const AffineProblem&, const Placement&);
   void (*steps)(const StepsProblem&, const Placement&);
-  void (*max_pool)(const MaxPoolProblem&, const Placement&);
+  void (*max_pool)(const MaxPoolProblem&, const Placement&);                // CPU only
+  void (*affine_backward)(const AffineBackwardProblem&, const Placement&);  // CPU only
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, cuda_kernels;

@@ -145,5 +145,14 @@ class Moments:
         return getattr(a, direct)(b) if isinstance(a, Moments) else getattr(b, reflected)(a)
 
 
+def from_op(pair: Pair) -> Moments:
+    """An op's result needs no check, and skipping it saves a twentieth of a small call."""
+    if torch.compiler.is_compiling():
+        return Moments(*pair)
+    result = object.__new__(Moments)
+    result.__dict__["mean"], result.__dict__["var"] = pair
+    return result
+
+
 torch.export.register_dataclass(Moments, serialized_type_name="vpkernels.Moments")
 torch.serialization.add_safe_globals([Moments])

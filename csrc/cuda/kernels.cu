@@ -75,6 +75,6 @@ void steps(const StepsProblem& p, const Placement& placement) {
 
 }  // namespace
 
-const Kernels cuda_kernels = {activation, affine, steps, nullptr};
+const Kernels cuda_kernels = {activation, affine, steps, nullptr, nullptr};
 
 }  // namespace vp

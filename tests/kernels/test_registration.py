@@ -35,7 +35,7 @@ def test_opcheck_of_every_compiled_op(device):
         (OPS.linear, (*x, weights[0], weights[2], None, None, rho, 0.2, *rule, True, backend)),
         (
             OPS.affine_backward,
-            constants((*x, weights[0], tensor(8, 3), rho, *planes, 0.2, [True] * 7)),
+            constants((*x, weights[0], tensor(8, 3), rho, *planes, 0.2, [True] * 7, backend)),
         ),
         (OPS.recurrent, (*sequence, None, *settings)),
         (

@@ -126,22 +126,22 @@ def _vendor_products(
 ) -> Tensor | None:
     """Fill the planes in as few passes as torch allows. Returns the spread, if there is one."""
     m, v = mean.flatten(0, -2), None if var is None else var.flatten(0, -2)
-    torch.mm(m, weight.T, out=centre)
-    if bias is not None:
-        centre += bias
     if v is not None and (dropout > 0 or rho == 0):  # otherwise √v makes the NaN
         v = F.threshold(v, -_TINY, math.nan)
     if dropout > 0:
         v = reference.dropout_var(m, v, dropout)
-    if v is None:
-        independent.zero_()
-    else:
-        derived = weight.square()
-        independent.addmm_(v, derived.T, beta=0, alpha=1 - rho)
     if v is not None and rho > 0:
-        spread = torch.mm(v.sqrt(), torch.abs(weight, out=derived).T, out=spread)
-    elif spread is not None:
-        spread.zero_()
+        derived = weight.abs()
+        s = torch.sqrt(v, out=centre if centre.shape == v.shape else None)  # centre is still free
+        spread = torch.mm(s, derived.T, out=spread)
+        independent.addmm_(v, derived.mul_(derived).T, beta=0, alpha=1 - rho)
+    else:
+        independent.zero_() if v is None else torch.mm(v, weight.square().T, out=independent)
+        if spread is not None:
+            spread.zero_()
+    torch.mm(m, weight.T, out=centre)
+    if bias is not None:
+        centre += bias
     if weight_var is not None:
         independent.addmm_(m.square() if v is None else torch.addcmul(v, m, m), weight_var.T)
     if bias_var is not None:
@@ -214,6 +214,15 @@ class CpuKernels(NativeKernels):
         )
         h_mean, c_mean = last.h_mean.to(mean.dtype), last.c_mean.to(mean.dtype)
         return (m.to(mean.dtype), v), State(h_mean, last.h_var, c_mean, last.c_var)
+
+    def affine_backward(self, weight: Tensor, operands: Tensor, by_planes: Tensor) -> Pair:
+        """The gradients of the stacked (m, v, s) and of W, from those of (W m, W² v, |W| s)."""
+        weight = weight.contiguous()
+        out = torch.zeros_like(operands), torch.empty_like(weight)
+        sizes = *operands.shape[1:], len(weight)
+        addresses = _addresses(weight, operands, by_planes, *out)
+        self.call(self.kernels.affine_backward, weight, *sizes, *addresses)
+        return out
 
     def max_pool(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
         (maps, inputs), (taps, outputs) = mean.shape, windows.shape

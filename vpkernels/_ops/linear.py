@@ -10,6 +10,7 @@ from .._backends.reference.affine import Rho
 from .._moments import Pair, widen
 from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Rule
 from .activation import activate, activation_backward
+from .affine_backward import affine_backward
 from .autograd import gradients_of, rho_tensor, rho_value
 from .dispatch import choose, is_direct, kernels
 
@@ -106,89 +107,10 @@ def _backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor, _: Tensor) -> tuple
             *pre_activation, widen(grad_mean), grad_var, *ctx.rule, ctx.backend
         )
     mean, var, weight, _, weight_var, _, rho = inputs
-    grads = iter(
-        _affine_backward(
-            mean, var, weight, weight_var, rho, planes[2], grad_mean, grad_var, ctx.dropout, needed
-        )
-    )
+    upstream = planes[2], grad_mean, grad_var
+    settings = ctx.dropout, needed, ctx.backend
+    grads = iter(affine_backward(mean, var, weight, weight_var, rho, *upstream, *settings))
     return *[next(grads) if need else None for need in needed], *unused
-
-
-@torch.library.custom_op("vpkernels::affine_backward", mutates_args=())
-def _affine_backward(
-    mean: Tensor,
-    var: Tensor | None,
-    weight: Tensor,
-    weight_var: Tensor | None,
-    rho_in: Tensor,
-    spread: Tensor,
-    grad_mean: Tensor,
-    grad_var: Tensor,
-    dropout: float,
-    needed: list[bool],
-) -> list[Tensor]:
-    """The needed gradients of (mean, var, weight, bias, weight_var, bias_var, ρ).
-
-    They are six matrix products at most, all compute-bound, so they go to the vendor's GEMM.
-    """
-    rho, rows = float(rho_in), mean.shape[:-1].numel()
-    m, w = widen(mean).reshape(rows, weight.shape[1]), widen(weight)
-    by_mean, by_var, spread = (
-        widen(t).reshape(rows, weight.shape[0]) for t in (grad_mean, grad_var, spread)
-    )
-    uncertain = var is not None or dropout > 0
-    v = reference.dropout_var(m, None if var is None else var.reshape(m.shape), dropout)
-    correlated = uncertain and rho > 0
-    s = v.sqrt() if correlated or needed[6] else v
-    by_spread = by_var * spread if correlated else by_var  # in units of 2ρ
-    derived = torch.empty_like(w)  # W², |W| and sign(W) in turn: fresh pages are costly
-    grads: list[Any] = [None] * 7
-    with reference.without_autocast(mean):
-        if needed[0] or needed[1]:
-            to_m, to_v = by_mean @ w, None
-            if needed[1] or dropout > 0:
-                to_v = (by_var @ torch.mul(w, w, out=derived)).mul_(1 - rho)
-                if correlated:
-                    through_s = by_spread @ torch.abs(w, out=derived)
-                    to_v.add_(through_s.div_(s).masked_fill_(s == 0, 0), alpha=rho)
-            if weight_var is not None:
-                to_second = by_var @ weight_var
-                to_m.addcmul_(to_second, m, value=2)
-                to_v = to_second if to_v is None else to_v.add_(to_second)
-            if to_v is not None and dropout > 0:
-                to_m.addcmul_(to_v.div_(1 - dropout), m, value=2 * dropout)
-            grads[0], grads[1] = to_m.view(mean.shape).to(mean.dtype), to_v
-            if to_v is not None:
-                grads[1] = to_v.view(mean.shape)
-        if needed[2]:
-            if correlated:  # sign(W) · (2 (1 − ρ) |W| ∘ by_varᵀ v + 2ρ by_spreadᵀ s)
-                has_absolute = needed[1] or (needed[0] and dropout > 0)
-                to_w = (by_var.T @ v).mul_(derived if has_absolute else torch.abs(w, out=derived))
-                to_w.addmm_(by_spread.T, s, beta=2 * (1 - rho), alpha=2 * rho)
-                to_w.mul_(torch.sign(w, out=derived)).addmm_(by_mean.T, m)
-            elif uncertain:
-                to_w = (by_var.T @ v).mul_(w).addmm_(by_mean.T, m, beta=2)
-            else:
-                to_w = by_mean.T @ m
-            grads[2] = to_w.to(weight.dtype)
-        if needed[3]:
-            grads[3] = by_mean.sum(0).to(weight.dtype)
-        if needed[4]:
-            grads[4] = by_var.T @ torch.addcmul(v, m, m)
-        if needed[5]:
-            grads[5] = by_var.sum(0)
-        if needed[6]:
-            gain = (spread if correlated else s @ w.abs().T).square() - v @ w.square().T
-            grads[6] = (by_var * gain).sum().to(rho_in)
-    return [grad for grad, need in zip(grads, needed, strict=True) if need]
-
-
-@_affine_backward.register_fake
-def _(
-    mean: Tensor, var: Any, weight: Tensor, weight_var: Any, rho: Tensor, *rest: Any
-) -> list[Tensor]:
-    like = [mean, var, weight, weight[:, :1].sum(1), weight_var, widen(weight[:, :1].sum(1)), rho]
-    return [t.new_empty(t.shape) for t, need in zip(like, rest[-1], strict=True) if need]
 
 
 _forward.register_autograd(_backward, setup_context=_save)

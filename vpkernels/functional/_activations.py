@@ -14,7 +14,7 @@ from torch import Tensor
 from .._backends.reference import smooth
 from .._backends.reference.activations import normal_cdf, normal_pdf, poison, two_point
 from .._backends.reference.smooth import Elementwise
-from .._moments import Moments, Pair, widen
+from .._moments import Moments, Pair, from_op, widen
 from .._ops.activation import activate
 from .._ops.dispatch import is_direct, is_transformed
 from .._options import CUBATURE, EXACT, RELU, TAYLOR, Approx, rule_for
@@ -24,15 +24,15 @@ _Exact = Callable[[Tensor, Tensor], Pair]
 
 
 def relu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
-    return Moments(*activate(*pair(x), rule_for("relu", approx)))
+    return from_op(activate(*pair(x), rule_for("relu", approx)))
 
 
 def sigmoid(x: Value, *, approx: Approx = "exact") -> Moments:
-    return Moments(*activate(*pair(x), rule_for("sigmoid", approx)))
+    return from_op(activate(*pair(x), rule_for("sigmoid", approx)))
 
 
 def tanh(x: Value, *, approx: Approx = "exact") -> Moments:
-    return Moments(*activate(*pair(x), rule_for("tanh", approx)))
+    return from_op(activate(*pair(x), rule_for("tanh", approx)))
 
 
 def _relu(m: Tensor, v: Tensor) -> Pair:

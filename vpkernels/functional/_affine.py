@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.reference.affine import Rho, contract
-from .._moments import Moments, var_dtype, widen
+from .._moments import Moments, from_op, var_dtype, widen
 from .._ops import linear as ops
 from .._options import Approx, rule_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, unpack
@@ -63,7 +63,7 @@ def linear(
     if dropout == 1:
         mean, var, dropout = mean * 0, None if var is None else var * 0, 0.0
     options = checked_rho(rho), dropout, rule_for(activation, approx)
-    return Moments(*ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
+    return from_op(ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
 
 
 def _convolve(

@@ -9,7 +9,7 @@ from torch.nn.utils import rnn
 
 from .._backends.reference.affine import Rho
 from .._backends.reference.recurrent import Layer, State
-from .._moments import Moments, Pair, var_dtype
+from .._moments import Moments, Pair, from_op, var_dtype
 from .._ops.recurrent import run_layer
 from .._options import GATE_COUNTS, GRU, LSTM, Approx, rule_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, pair, unpack
@@ -102,7 +102,7 @@ def recurrent_layer(
     settings = checked_rho(rho), checked_rho(projection_rho), cell, reverse, on_input, on_h
     layer = Layer._make((*cast, *settings, *rule_for(None, approx)[1:]))
     out, last = run_layer(layer, mean, var, batch_sizes, state)
-    return Moments(*out), Moments(last.h_mean, last.h_var), Moments(last.c_mean, last.c_var)
+    return from_op(out), from_op(last[:2]), from_op(last[2:])
 
 
 def rearranged(x: Any, move: Callable[[Tensor], Tensor]) -> Any:
