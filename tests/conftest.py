@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import warnings
 
 import pytest
@@ -17,8 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if hasattr(config, "workerinput"):  # the other cores have workers of their own
-        torch.set_num_threads(2)
+    # For the workers and subprocesses to come: threads that spin would starve each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if path := config.getoption("--host-build"):
         spec = importlib.util.spec_from_file_location("_native", path)
         native.extension = importlib.util.module_from_spec(spec)

@@ -108,9 +108,9 @@ def against_sampling(name, net, x, results, curve, axis):
     for (method, (error, time)), marker in zip(results.items(), "sD*", strict=True):
         axis.loglog(time * 1e3, error, marker, markersize=9, label=method)
         worth = samples_worth(error, curve)
-        equal = seconds(
-            partial(mc_loop(net, worth), x), partial(mc_done_well(net, worth), x), laps=3
-        )
+        timed = min(worth, 100)  # beyond this the time is proportional to the count
+        calls = [partial(sample(net, timed), x) for sample in (mc_loop, mc_done_well)]
+        equal = [t * worth / timed for t in seconds(*calls, laps=3)]
         rows.append([name, method, worth, *[f"{t / time:.1f}×" for t in equal]])
     axis.set(title=f"{name}, batch {len(x)}", xlabel="time (ms)", ylabel="std error")
     return rows
@@ -132,7 +132,7 @@ def distilbert_row(args):
     model = vp.convert(net, method="adjoint")
     logits, (plain, time) = (
         model(**batch).logits,
-        seconds(lambda: net(**batch), lambda: model(**batch)),
+        seconds(lambda: net(**batch), lambda: model(**batch), laps=5),
     )
     rank = spearmanr(logits.std.mean(1), reference.std.mean(1)).statistic
     cell = f"{std_error(logits, reference):.3f} at {time / plain:.1f}; rank correlation {rank:.2f}"
@@ -172,7 +172,7 @@ def main():
         rows.append([name, *["refused"] * (3 - len(cells)), *cells])
         if name in ("MLP", "small CNN"):
             speed_ups += against_sampling(name, net, x, results, saved["curve"], next(panels))
-    axes[0].legend()
+    axes[0].legend(loc="upper right", fontsize="small")
     save_figure(figure, args.out / "accuracy-time.png")
     if args.bert_samples and not args.quick:
         rows.append(distilbert_row(args))
