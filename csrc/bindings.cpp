@@ -104,6 +104,9 @@ PYBIND11_MODULE(_native, module) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) instruction_sets["avx2"] = avx2_kernels;
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     instruction_sets["avx512"] = avx512_kernels;
+  module.attr("is_intel") = bool(__builtin_cpu_is("intel"));
+#else
+  module.attr("is_intel") = false;
 #endif
   module.attr("instruction_sets") = instruction_sets;
 #ifdef VP_WITH_CUDA

@@ -8,6 +8,7 @@ namespace {
 
 constexpr Index kTileOutputs = 4;   // rows of W in a tile
 constexpr Index kTileDepth = 1024;  // its columns: a tile stays in L1 while the batch passes by
+constexpr Index kBlockRows = kLanes == 16 ? 6 : 3;  // rows of the batch whose sums fit the registers
 constexpr Index kOperandFloats = 100000;  // operands that stay in L2 while the tiles pass by
 
 // What the weights multiply, after dropout. Rows are zero-padded to `stride`.
@@ -106,7 +107,7 @@ void multiply_packed(const Tile& tile, const Real* packed, const float* upcoming
     for (int i = 0; i < kTileOutputs; ++i) {
       Real w = packed[i];
 #ifdef __AVX2__
-      // All 16 registers are in use: GCC must neither repeat this load nor hoist the next one.
+      // Nearly all registers are in use: GCC must neither repeat this load nor hoist the next one.
       asm volatile("" : "+v"(w) : : "memory");
 #endif
       VP_UNROLL
@@ -117,14 +118,20 @@ void multiply_packed(const Tile& tile, const Real* packed, const float* upcoming
   for (int r = 0; r < rows; ++r) tile.add_to(out + r * out_stride, sums[r]);
 }
 
+template <int most>
+auto packed_multiplier(Index rows) {
+  if constexpr (most == 1) return multiply_packed<1>;
+  else return rows == most ? multiply_packed<most> : packed_multiplier<most - 1>(rows);
+}
+
 // A tile times a block of the batch, for one operand. `calls` counts off the next tile's rows.
 void multiply_block(const Tile& tile, Index ahead, int operand, const float* x, Index stride, Index rows,
                     float* out, Index out_stride, Index& calls) {
   Real packed[kTileOutputs * kTileDepth / kLanes];
   pack_tile(tile, operand, packed);
   for (Index row = 0; row < rows;) {
-    const Index left = rows - row, count = left == 4 ? 2 : smaller(left, 3);
-    const auto multiply = count == 3 ? multiply_packed<3> : count == 2 ? multiply_packed<2> : multiply_packed<1>;
+    const Index left = rows - row, count = left == kBlockRows + 1 ? left / 2 : smaller(left, kBlockRows);
+    const auto multiply = packed_multiplier<kBlockRows>(count);
     const float* upcoming = calls < kTileOutputs ? tile.row[calls++] + ahead : x + row * stride;
     multiply(tile, packed, upcoming, x + row * stride, stride, out + row * out_stride, out_stride);
     row += count;
@@ -180,7 +187,8 @@ void compute_planes(const AffineProblem& p, float* scratch, Team team) {
     const Index slices = p.rows == 1 ? 1 : blocks_of(p.inputs, kTileDepth);
     const Index depth = 16 * blocks_of(p.inputs, 16 * slices);
     const Index operands = 1 + is_uncertain(p) + is_correlated(p) + (p.weight_var != nullptr);
-    const Index block = 3 * blocks_of(p.rows, 3 * blocks_of(p.rows * operands * depth, kOperandFloats));
+    const Index blocks = blocks_of(p.rows * operands * depth, kOperandFloats);
+    const Index block = kBlockRows * blocks_of(p.rows, kBlockRows * blocks);
     for (Index row = 0; row < p.rows; row += block)
       for (Index k = 0; k < p.inputs; k += depth)
         for (Index n = outputs.begin; n < outputs.end; n += kTileOutputs)

@@ -1,4 +1,5 @@
 import itertools
+import operator
 import random
 
 import pytest
@@ -66,8 +67,17 @@ def test_random_shapes_strides_and_options(device, case):
     assert_near(out, in_float64(vf.linear, *arguments, **options), 2e-4)
 
 
+def test_every_remainder_of_the_batch(device):
+    x, (weight, bias) = random_moments(13, 20, device=device), layer(5, 20, device)
+    expected = in_float64(vf.linear, x, weight, bias, rho=0.1)
+    for rows in range(1, 14):
+        first = operator.itemgetter(slice(rows))
+        out = vf.linear(x.rearrange(first), weight, bias, rho=0.1)
+        assert_near(out, expected.rearrange(first), 2e-5)
+
+
 @pytest.mark.parametrize(
-    "shape", [(1, 2100, 37), (3, 1030, 21), (70, 1100, 6), (170, 24, 5), (5, 8, 129)]
+    "shape", [(1, 2100, 37), (3, 1030, 21), (55, 2040, 6), (170, 24, 5), (5, 8, 129)]
 )
 def test_sizes_that_cross_tile_and_path_boundaries(device, shape):
     rows, inputs, outputs = shape

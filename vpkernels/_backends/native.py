@@ -21,7 +21,8 @@ except ImportError as error:
     extension, import_error = None, error
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_VENDOR_ROWS = 160
+# Measured crossovers on Xeon and EPYC: torch's GEMM, which is MKL's, is far faster on the former.
+_VENDOR_ROWS = 56 if extension is not None and extension.is_intel else 160
 _TINY = torch.finfo(torch.float32).tiny
 
 
