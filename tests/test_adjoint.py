@@ -171,6 +171,21 @@ def test_noise_that_it_cannot_follow_is_an_error(op):
         adjoint(Forward(lambda _, x: op(F.dropout(x))))(torch.ones(2, 2))
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        torch.sign,
+        lambda x: x.floor_(),
+        lambda x: x.to(torch.int32).float(),
+        lambda x: x + (x.round() - x).detach(),
+        lambda x: torch.div(x, 0.5, rounding_mode="floor"),
+    ],
+)
+def test_a_step_is_not_linearised_to_zero_variance(step):
+    with pytest.raises(NotImplementedError, match="slope 0"):
+        adjoint(Forward(lambda _, x: step(F.dropout(x))))(torch.ones(2, 2))
+
+
 def test_class_probabilities_need_the_covariance():
     common = nn.Linear(16, 3)
     common.weight.data = 1 + 0.2 * torch.randn(3, 16)  # logits that move together

@@ -24,6 +24,9 @@ from .structure import map_leaves, moments_in
 from .value import Uncertain, UncertainParameter
 
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "floor_divide", "floordiv"}
+# Casts have a rule when their result is floating-point, so those that get here round.
+_STEPS = _ROUNDINGS | {"sign", "sgn", "heaviside", "long", "int", "short", "byte", "to", "type_as"}
 
 
 class _Attach(torch.autograd.Function):
@@ -176,6 +179,11 @@ class AdjointRun(Run):
         if name in _ESCAPES:
             raise self.error(
                 f"takes an uncertain value out of torch with {name_of(func)}, losing its variance"
+            )
+        if name.strip("_") in _STEPS or kwargs.get("rounding_mode"):
+            raise self.error(
+                f"calls {name_of(func)} on an uncertain value{detail}. A step has slope 0, so "
+                "linearising it would drop the variance. Give it a rule with vp.register_rule"
             )
         writes = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         means, options = map_leaves(
