@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tables
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -62,11 +63,8 @@ def run_stage(stage, timings):
 def time_into(path):
     """Saves after every case, so the time limit loses only the rest. torch.compile is left out."""
     import measure
-    import torch
     from cases import CASES
 
-    if not torch.cuda.is_available():
-        raise SystemExit("torch sees no GPU")
     results = []
     with torch.no_grad():
         for name, case in CASES.items():
@@ -93,9 +91,13 @@ def main():
     args = parser.parse_args()
     if args.time_into:
         return time_into(args.time_into)
+    stages, timings = args.stage or list(LIMITS), args.out.resolve().with_suffix(".partial")
+    # Skipped or interpreted tests must never be recorded as a pass on a GPU.
+    os.environ.pop("TRITON_INTERPRET", None)
+    if set(stages) != {"build"} and not torch.cuda.is_available():
+        raise SystemExit("torch sees no GPU; only --stage build runs without one")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.out.read_text("utf-8")) if args.out.exists() else {}
-    stages, timings = args.stage or list(LIMITS), args.out.resolve().with_suffix(".partial")
     for stage in stages:
         results[stage] = run_stage(stage, timings)
         if timings.exists():

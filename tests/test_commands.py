@@ -38,6 +38,14 @@ def test_demo(tmp_path, capsys):
     assert "Backend: cpu" in text and (tmp_path / "demo.png").stat().st_size > 10000
 
 
+def test_the_gpu_command_records_nothing_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, ROOT / "bench" / "gpu.py", "--stage", "test"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1 and "sees no GPU" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_in_the_documentation_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
