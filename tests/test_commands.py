@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from experiments import common
 
 from vpkernels._cli import main
 
@@ -129,3 +131,18 @@ def test_a_damaged_or_missing_file_is_named_with_its_source(name, file, source, 
     result = run_experiment(name, data)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert str(path) in result.stderr and source in result.stderr
+
+
+def test_training_resumes_as_if_it_had_not_stopped(tmp_path):
+    def train(file, count):
+        torch.manual_seed(0)
+        net, x = torch.nn.Linear(2, 2), torch.randn(8, 2)
+        optimiser = torch.optim.Adam(net.parameters())
+        for _ in common.epochs(tmp_path / file, count, net=net, optimiser=optimiser):
+            common.train_epoch(net, optimiser, torch.nn.functional.mse_loss, x, x, 2)
+        return net.weight
+
+    halfway, resumed = train("stopped.pt", 2), train("stopped.pt", 4)
+    assert torch.equal(resumed, train("whole.pt", 4)) and not torch.equal(resumed, halfway)
+    with pytest.raises(SystemExit, match="4 epochs, not 3"):
+        train("stopped.pt", 3)

@@ -49,6 +49,10 @@ def epochs(path, count, **stateful):
     if path.exists():
         saved = torch.load(path)
         done = saved["done"]
+        if done > count:
+            raise SystemExit(
+                f"{path} has trained for {done} epochs, not {count}: use another --out"
+            )
         torch.set_rng_state(saved["random"])
         for name, item in stateful.items():
             item.load_state_dict(saved[name])

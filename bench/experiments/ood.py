@@ -17,6 +17,7 @@ import vpkernels as vp
 
 OTHER_SETS = list(IMAGE_SETS)[1:]
 PATIENCE, FIRST_DROPOUT = 10, 5
+LONG_RUN = "MC dropout, many samples"
 LOSSES = {
     "sigmoid": lambda logits, y: F.binary_cross_entropy_with_logits(
         logits, F.one_hot(y, 10).float()
@@ -54,7 +55,7 @@ def evaluate(net, head, validation, test, image_sets, args):
     held_out = in_batches(net[:FIRST_DROPOUT], validation[0][:1000]), validation[1][:1000]
     methods = {
         "MC dropout, 100 samples": lambda x: vp.monte_carlo(top, x, samples=min(100, args.samples)),
-        "MC dropout, many samples": lambda x: vp.monte_carlo(top, x, samples=args.samples),
+        LONG_RUN: lambda x: vp.monte_carlo(top, x, samples=args.samples),
         "Taylor": vp.convert(top, approx="taylor"),
         "probit": vp.convert(top, approx="probit"),
         "exact": vp.convert(top),
@@ -73,21 +74,42 @@ def evaluate(net, head, validation, test, image_sets, args):
             output = method(x)
             return torch.stack([vp.scores.mean_std(output), entropy(output)], 1)
 
-        count = args.subset if "many" in name else None
+        count = args.subset if name == LONG_RUN else None
         results[name] = [in_batches(both_scores, x[:count]) for x in features]
     return results
 
 
-def auc_cells(runs, method, score, count):
-    """For each set, the mean over seeds, and their std if there are several."""
-    cells = []
-    for index in range(1, len(IMAGE_SETS)):
-        pairs = [[run[method][i][:count, score] for i in (0, index)] for run in runs]
-        aucs = [roc_auc_score([0] * len(a) + [1] * len(b), torch.cat([a, b])) for a, b in pairs]
-        cells.append(
-            f"{np.mean(aucs):.3f}" + (f" ± {np.std(aucs, ddof=1):.3f}" if aucs[1:] else "")
-        )
-    return cells
+def aucs(runs, method, score, count):
+    """(seeds, sets): how well the score tells each other set from Fashion-MNIST."""
+
+    def auc(familiar, other):
+        scores = familiar[:count, score], other[:count, score]
+        return roc_auc_score([0] * len(scores[0]) + [1] * len(scores[1]), torch.cat(scores))
+
+    return np.array([[auc(run[method][0], other) for other in run[method][1:]] for run in runs])
+
+
+def over_seeds(values, sign=""):
+    spread = f" ± {np.std(values, ddof=1):.3f}" if len(values) > 1 else ""
+    return f"{np.mean(values):{sign}.3f}{spread}"
+
+
+def against_long_run(runs, method, count):
+    """On the long run's images: each score's lead in AUC, averaged over the sets, and the median
+    ratio of mean-std on Fashion-MNIST and on the other sets."""
+    leads = [aucs(runs, method, s, count) - aucs(runs, LONG_RUN, s, count) for s in (0, 1)]
+    ratios = [
+        [
+            ours[:count, 0] / sampled[:, 0]
+            for ours, sampled in zip(run[method], run[LONG_RUN], strict=True)
+        ]
+        for run in runs
+    ]
+    groups = [x[0] for x in ratios], [other for x in ratios for other in x[1:]]
+    return [
+        *[over_seeds(lead.mean(1), "+") for lead in leads],
+        *[f"{torch.cat(group).nanmedian():.2f}" for group in groups],
+    ]
 
 
 def main():
@@ -114,7 +136,7 @@ def main():
     image_sets = [test[0], *[other_images(args.data, name) for name in OTHER_SETS]]
     image_sets = [x[torch.randperm(len(x))[: args.images]] for x in image_sets]
 
-    rows = []
+    rows, leads = [], []
     for (head, count), epoch_count in zip(seeds.items(), args.epochs, strict=True):
         runs = []
         for seed in range(args.seed, args.seed + count):
@@ -130,15 +152,18 @@ def main():
             print(
                 f"{name}: accuracy {runs[-1]['accuracy']:.4f}, ρ (probit, exact) {runs[-1]['rho']}"
             )
+        methods = list(runs[0])[2:]
         for index, score in enumerate(("mean-std", "entropy")):
-            for size in (args.images, args.subset):
-                for method in list(runs[0])[2:]:
-                    if size == args.subset or "many" not in method:
-                        shown = method.replace("many", str(args.samples))
-                        rows.append(
-                            [head, score, size, shown, *auc_cells(runs, method, index, size)]
-                        )
-    report(args.out / "ood.md", ["head", "score", "images", "method", *OTHER_SETS], rows)
+            for method in methods:
+                size = args.subset if method == LONG_RUN else args.images
+                shown = method.replace("many", str(args.samples))
+                cells = map(over_seeds, aucs(runs, method, index, size).T)
+                rows.append([head, score, shown, size, *cells])
+        methods.remove(LONG_RUN)
+        leads += [[head, m, *against_long_run(runs, m, args.subset)] for m in methods]
+    report(args.out / "ood.md", ["head", "score", "method", "images", *OTHER_SETS], rows)
+    header = ["lead, mean-std", "lead, entropy", "std ratio, Fashion-MNIST", "other sets"]
+    report(args.out / "ood-leads.md", ["head", "method", *header], leads)
 
 
 if __name__ == "__main__":
