@@ -1,5 +1,8 @@
 """Penn Treebank: the plain network, MC dropout and propagation on the same weights."""
 
+import copy
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from common import cached, epochs, parser, report, start
@@ -10,6 +13,7 @@ from tqdm import tqdm
 import vpkernels as vp
 
 STEPS, BATCH = 35, 20
+CONTROL_WORDS, OVERFITTING_EPOCHS = 7000, 12
 
 
 class LanguageModel(nn.Module):
@@ -48,10 +52,11 @@ def train(model, tokens, path, epoch_count):
 
 
 @torch.no_grad()
-def target_probabilities(model, tokens):
+def target_probabilities(model, tokens, temperature=1.0):
     found, state = [], None
     for inputs, targets in windows(tokens):
         logits, state = model(inputs, state)
+        logits = logits / temperature
         is_uncertain = isinstance(logits, vp.Moments)
         probabilities = vp.functional.softmax(logits).mean if is_uncertain else logits.softmax(-1)
         found.append(probabilities.gather(-1, targets[..., None]).flatten())
@@ -64,6 +69,33 @@ def perplexities(model, tokens, samples):
         plain = target_probabilities(model, tokens)
     draws = (target_probabilities(model.train(), tokens) for _ in tqdm(range(samples), desc="MC"))
     return [(-p.log().mean()).exp().item() for p in (plain, sum(draws) / samples, propagated)]
+
+
+def best_temperature(model, tokens):
+    """Above 1, the plain network is overconfident, and averaging has something to correct."""
+    with vp.propagate(model.eval(), False):
+        return max(
+            (twentieths / 20 for twentieths in range(16, 31)),
+            key=lambda temperature: target_probabilities(model, tokens, temperature).log().mean(),
+        )
+
+
+def controls(model, parts, path, samples):
+    """What decides whether averaging beats the plain network: each row changes one thing."""
+    all_words, overfitted = copy.deepcopy(model), copy.deepcopy(model)
+    all_words.embed.dropout = 0.0
+    twentieth = parts["train"][: max(len(parts["train"]) // 20, 2 * BATCH)]
+    train(overfitted.train(), twentieth, path, OVERFITTING_EPOCHS)
+    tokens = parts["test"][: CONTROL_WORDS + BATCH]
+    models = {"as trained": model, "no words dropped": all_words, "overfitted": overfitted}
+    return [
+        [name, f"{best_temperature(variant, tokens):.2f}", *perplexities(variant, tokens, samples)]
+        for name, variant in models.items()
+    ]
+
+
+def shown(rows):
+    return [[f"{cell:.1f}" if isinstance(cell, float) else cell for cell in row] for row in rows]
 
 
 def main():
@@ -81,13 +113,21 @@ def main():
         model = LanguageModel(words, args.units, masks == "tied")
         name = f"ptb-{masks}-{args.units}-seed{args.seed}"
         train(model, parts["train"], args.out / f"{name}.pt", args.epochs)
+        name += f"-{args.epochs}"
         results = cached(
-            args.out / f"{name}-{args.epochs}-{args.samples}.pt",
-            lambda model=model: perplexities(model, parts["test"], args.samples),
+            args.out / f"{name}-{args.samples}.pt",
+            partial(perplexities, model, parts["test"], args.samples),
         )
-        rows.append([masks, *[f"{value:.1f}" for value in results]])
-    header = ["masks", "plain network", f"MC dropout, {args.samples} samples", "propagation, ρ = 0"]
-    report(args.out / "ptb.md", header, rows)
+        rows.append([masks, *results])
+        if masks == "tied":
+            control_rows = cached(
+                args.out / f"{name}-{args.samples}-controls.pt",
+                partial(controls, model, parts, args.out / f"{name}-overfitted.pt", args.samples),
+            )
+    header = ["plain network", f"MC dropout, {args.samples} samples", "propagation, ρ = 0"]
+    report(args.out / "ptb.md", ["masks", *header], shown(rows))
+    header = ["tied model", "best temperature", *header]
+    report(args.out / "ptb-controls.md", header, shown(control_rows))
 
 
 if __name__ == "__main__":
