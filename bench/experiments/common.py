@@ -85,9 +85,9 @@ def std_error(ours, reference):
     return (ratio.log() / 2).square().mean().sqrt().item()
 
 
-def report(path, header, rows):
+def report(path, header, rows, digits=3):
     """Print a Markdown table and write it to `path`."""
-    cells = [[f"{c:.3f}" if isinstance(c, float) else str(c) for c in row] for row in rows]
+    cells = [[f"{c:.{digits}f}" if isinstance(c, float) else str(c) for c in row] for row in rows]
     lines = [header, ["---"] * len(header), *cells]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     path.write_text(text, encoding="utf-8")

@@ -94,10 +94,6 @@ def controls(model, parts, path, samples):
     ]
 
 
-def shown(rows):
-    return [[f"{cell:.1f}" if isinstance(cell, float) else cell for cell in row] for row in rows]
-
-
 def main():
     options = parser(__doc__, data="folder that holds ptb/ptb.{train,valid,test}.txt")
     options.add_argument("--units", type=int, default=200, help="the paper has 650")
@@ -114,10 +110,11 @@ def main():
         name = f"ptb-{masks}-{args.units}-seed{args.seed}"
         train(model, parts["train"], args.out / f"{name}.pt", args.epochs)
         name += f"-{args.epochs}"
-        results = cached(
-            args.out / f"{name}-{args.samples}.pt",
-            partial(perplexities, model, parts["test"], args.samples),
-        )
+        with torch.random.fork_rng([]):  # the controls draw alike whether or not this is cached
+            results = cached(
+                args.out / f"{name}-{args.samples}.pt",
+                partial(perplexities, model, parts["test"], args.samples),
+            )
         rows.append([masks, *results])
         if masks == "tied":
             control_rows = cached(
@@ -125,9 +122,9 @@ def main():
                 partial(controls, model, parts, args.out / f"{name}-overfitted.pt", args.samples),
             )
     header = ["plain network", f"MC dropout, {args.samples} samples", "propagation, ρ = 0"]
-    report(args.out / "ptb.md", ["masks", *header], shown(rows))
+    report(args.out / "ptb.md", ["masks", *header], rows, digits=1)
     header = ["tied model", "best temperature", *header]
-    report(args.out / "ptb-controls.md", header, shown(control_rows))
+    report(args.out / "ptb-controls.md", header, control_rows, digits=1)
 
 
 if __name__ == "__main__":
