@@ -1,5 +1,6 @@
 """Builds vpkernels._native: the CPU kernels per instruction set, and CUDA if nvcc is there."""
 
+import copy
 import os
 import platform
 import re
@@ -14,6 +15,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+CUDA = os.environ.get("VPKERNELS_CUDA")  # "1" demands the CUDA kernels, "0" leaves them out
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 COMMON = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"]
 MATHS = [
@@ -32,19 +34,37 @@ if platform.machine() == "x86_64":
 if platform.machine() == "x86_64" and sys.platform == "linux":
     # Interleaves independent dependency chains, which GCC does not do on x86 by default.
     MATHS += ["-fschedule-insns", "-fsched-pressure"]
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+}
+
+
+def warn(message):
+    print(f"warning: vpkernels: {message}", file=sys.stderr)
 
 
 def cuda_architectures():
+    """Those of TORCH_CUDA_ARCH_LIST that this nvcc has: images set it for torch, not for us."""
+    known = subprocess.run(["nvcc", "--list-gpu-arch"], capture_output=True, text=True, check=True)
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX"
     flags = []
-    for entry in re.split(r"[;\s]+", os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX"):
-        match = re.fullmatch(r"(\d+)\.(\d[a-z]?)(\+PTX)?", entry)
-        if not match:
-            raise SystemExit(f"TORCH_CUDA_ARCH_LIST: {entry!r} is not of the form 9.0 or 9.0+PTX")
-        number = match[1] + match[2]
-        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
-        if match[3]:
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-    return flags
+    for name in re.findall(r"[^;,\s]+", wanted):
+        for entry in NAMED_ARCHITECTURES.get(name, name).split():
+            match = re.fullmatch(r"(\d+)\.(\d)([a-z]?)(\+PTX)?", entry)
+            if not match or f"compute_{match[1]}{match[2]}" not in known.stdout.split():
+                warn(f"nvcc cannot build for {entry!r} of TORCH_CUDA_ARCH_LIST, so it is left out")
+                continue
+            number = "".join(match.group(1, 2, 3))
+            flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+            if match[4]:
+                flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    if not flags:
+        raise ValueError(f"nvcc can build for none of {wanted!r}")
+    return list(dict.fromkeys(flags))
 
 
 def cuda_library_flags():
@@ -58,24 +78,32 @@ class BuildKernels(build_ext):
     def compile_cpu(self, name):
         flags = [*COMMON, *MATHS, *OPENMP, *INSTRUCTION_SETS[name], f"-DVP_KERNELS={name}_kernels"]
         folder = str(Path(self.build_temp, name))
-        return self.compiler.compile(["csrc/cpu/kernels.cpp"], folder, extra_postargs=flags)[0]
+        return self.compiler.compile(["csrc/cpu/entry_points.cpp"], folder, extra_postargs=flags)[0]
 
-    def compile_cuda(self):
+    def with_cuda(self, extension):
         target = str(Path(self.build_temp, "cuda.o"))
         flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC", "--threads=0", *cuda_architectures()]
-        if subprocess.run(["nvcc", *flags, "-c", "csrc/cuda/kernels.cu", "-o", target]).returncode:
-            raise SystemExit("nvcc failed; set VPKERNELS_CUDA=0 to build without the CUDA kernels")
-        return target
+        subprocess.run(["nvcc", *flags, "-c", "csrc/cuda/launch.cu", "-o", target], check=True)
+        extension = copy.deepcopy(extension)
+        extension.extra_objects.append(target)
+        extension.define_macros.append(("VP_WITH_CUDA", None))
+        extension.extra_link_args += cuda_library_flags()
+        return extension
 
     def build_extension(self, extension):
         Path(self.build_temp).mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor() as pool:
             extension.extra_objects = list(pool.map(self.compile_cpu, INSTRUCTION_SETS))
-        if shutil.which("nvcc") and os.environ.get("VPKERNELS_CUDA") != "0":
-            extension.extra_objects.append(self.compile_cuda())
-            extension.define_macros.append(("VP_WITH_CUDA", None))
-            extension.extra_link_args += cuda_library_flags()
         self.force = True  # whether nvcc is there can change while the sources do not
+        if CUDA == "1" or (CUDA != "0" and shutil.which("nvcc")):
+            try:
+                return super().build_extension(self.with_cuda(extension))
+            except Exception as error:
+                if CUDA == "1":
+                    raise SystemExit(
+                        f"VPKERNELS_CUDA=1, but CUDA cannot be built: {error}"
+                    ) from None
+                warn(f"building without the CUDA kernels, which VPKERNELS_CUDA=1 demands: {error}")
         super().build_extension(extension)
 
 
@@ -89,7 +117,7 @@ setup(
             extra_compile_args=COMMON,
             extra_link_args=list(OPENMP),
             language="c++",
-            optional=True,  # without a C++ compiler the package runs on the reference
+            optional=CUDA != "1",  # without a C++ compiler the package runs on the reference
         )
     ],
     cmdclass={"build_ext": BuildKernels},

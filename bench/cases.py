@@ -33,9 +33,9 @@ def forced(name, call):
 
 
 def ours(call):
-    """On a GPU both of its backends are timed; "ours" is the default one."""
-    also = {"ours, cuda": forced("cuda", call)} if "cuda" in vp.available_backends() else {}
-    return {"ours": call, **also}
+    """On a GPU each of its backends is timed too; "ours" is the winner of the race."""
+    names = [name for name in vp.available_backends() if name in ("triton", "cuda")]
+    return {"ours": call, **{f"ours, {name}": forced(name, call) for name in names}}
 
 
 def same_formulas(function, *args):
@@ -155,7 +155,7 @@ def case(function, *args, target=None, **kwargs):
     return Case(partial(function, *args, **kwargs), target)
 
 
-CPU_CASES = {
+CASES = {
     "affine, ρ > 0, batch 1, 256²": case(affine, 1, 256, 0.1),
     "affine, ρ > 0, batch 1, 4096²": case(affine, 1, 4096, 0.1, target=1.3),
     "affine, ρ > 0, batch 16, 2048²": case(affine, 16, 2048, 0.1, target=1.5),
@@ -178,18 +178,3 @@ CPU_CASES = {
     "small CNN, batch 2560": case(model, networks.small_cnn, 2560, with_baselines=False),
     "paper's CNN, batch 256": case(model, networks.paper_cnn, 256, target=1.15),
 }
-GPU_CASES = {
-    "affine, ρ > 0, batch 1, 8192²": case(affine, 1, 8192, 0.1, target=1.2),
-    "affine, ρ > 0, batch 8, 8192²": case(affine, 8, 8192, 0.1, target=1.2),
-    "affine, ρ > 0, batch 4096, 8192², bfloat16": case(
-        affine, 4096, 8192, 0.1, torch.bfloat16, target=3.3
-    ),
-    "affine, ρ = 0, batch 4096, 8192², bfloat16": case(
-        affine, 4096, 8192, 0.0, torch.bfloat16, target=2.3
-    ),
-    "ReLU, 2²⁶ elements": case(activation, "relu", size=2**26, target=1 / 0.85),
-    "probit sigmoid, 2²⁶ elements": case(activation, "sigmoid", "probit", 2**26, target=1 / 0.85),
-    "sigmoid, 2²⁶ elements": case(activation, "sigmoid", size=2**26),
-    **{name: Case(build) for name, (build, _) in CPU_CASES.items()},
-}
-CASES = GPU_CASES if DEVICE == "cuda" else CPU_CASES

@@ -1,119 +1,164 @@
-"""Everything that needs a GPU, offline and within eight minutes: build, test, sanitize and time.
+"""Everything that needs a GPU, offline: build, test, sanitize and time.
 
-It needs torch, Triton, nvcc, setuptools, pybind11 and pytest. Results go to one JSON file, to which
-each stage adds as it ends, so stages can also be run one at a time.
+It needs torch, Triton, nvcc, setuptools, pybind11 and pytest. One command ends within ten minutes;
+run it again until it no longer says "unfinished". Each job's result and whole log are kept as it
+ends, and count until a source file changes. The exit status is 1 after a failure, else 2 if
+something is unfinished.
 """
 
 import argparse
+import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import tables
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-SMALL_CASES = "random_shapes or shapes_and_layouts or step_and_its"
-LIMITS = {"build": 75, "test": 170, "sanitize": 85, "time": 145}  # seconds
+PYTEST = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+STAGES = ("build", "test", "sanitize", "time")
+BACKENDS = ("triton", "cuda")
+SANITIZED = "test_routes and float32 or max_pool or shapes_and_layouts"
+CHECKS_WITHOUT_A_GPU = ("test_without_gpu.py", "test_install.py")
+TIMED_OUT = (124, 137)
 
 
-def commands(stage, timings):
-    """The commands of a stage, which run side by side."""
+class Job(NamedTuple):
+    name: str
+    command: list[str]
+    proof: str  # what the log of a pass holds: tests that were all skipped have shown nothing
+    environment: dict[str, str] | None = None
+
+
+def jobs_of(stage):
     if stage == "build":
-        return [[sys.executable, "setup.py", "-q", "build_ext", "--inplace"]]
+        build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+        return [Job("extension", build, r"_native.*\.so", {"VPKERNELS_CUDA": "1"})]
+    passed, tests = r"\b\d+ passed", ROOT / "tests"
     if stage == "test":
-        files = sorted((ROOT / "tests" / "kernels").glob("test_*.py"))
-        return [
-            [*PYTEST, str(file), f"--backend={name}"]
-            for name in ("triton", "cuda")
-            for file in files
+        kernels = [
+            Job(f"{file.name}, {name}", [*PYTEST, str(file), f"--backend={name}"], passed)
+            for name in BACKENDS
+            for file in sorted(tests.glob("kernels/test_*.py"))
         ]
+        files = [f for f in sorted(tests.glob("test_*.py")) if f.name not in CHECKS_WITHOUT_A_GPU]
+        return kernels + [Job(f.name, [*PYTEST, str(f), "--device=cuda"], passed) for f in files]
     if stage == "sanitize":
-        sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool=memcheck"]
-        cases = [*PYTEST, "tests/kernels", "-k", SMALL_CASES]
-        return [[*sanitizer, *cases, f"--backend={name}"] for name in ("triton", "cuda")]
-    return [[sys.executable, __file__, "--time-into", str(timings)]]
-
-
-def run_stage(stage, timings):
-    # Without torch's allocator each tensor is its own allocation, so its bounds are checked.
-    exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if stage == "sanitize" else {}
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **exact}
-
-    def run(command):
-        limited = ["timeout", "--kill-after=1", str(LIMITS[stage]), *command]
-        done = subprocess.run(limited, cwd=ROOT, env=environment, capture_output=True, text=True)
-        return {
-            "command": command,
-            "status": done.returncode,
-            "log": (done.stdout + done.stderr)[-6000:],
-        }
-
-    start, jobs = time.monotonic(), commands(stage, timings)
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        runs = list(pool.map(run, jobs))
-    return {"seconds": round(time.monotonic() - start), "runs": runs}
-
-
-def time_into(path):
-    """Saves after every case, so the time limit loses only the rest. torch.compile is left out."""
-    import measure
-    from cases import CASES
-
-    results = []
-    with torch.no_grad():
-        for name, case in CASES.items():
-            calls = {n: call for n, call in case.build().items() if not n.startswith("compiled")}
-            measure.check_equal(calls)
-            race = measure.Race(calls)
-            for _ in range(9):
-                race.lap()
-            results.append(
-                {
-                    "name": name,
-                    "gpu": torch.cuda.get_device_name(),
-                    **measure.results(race, case.target),
-                }
+        cases = [*PYTEST, "tests/kernels", "-k", SANITIZED]
+        # Without torch's allocator each tensor is its own allocation, so its bounds are checked.
+        exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        sanitizer = ["compute-sanitizer", "--error-exitcode=1"]
+        return [
+            Job(
+                f"{tool}, {name}",
+                [*sanitizer, f"--tool={tool}", *cases, f"--backend={name}"],
+                passed,
+                exact,
             )
-            path.write_text(json.dumps(results), "utf-8")
+            for tool in ("memcheck", "racecheck")
+            for name in BACKENDS
+        ]
+    from gpu_cases import CASES
+
+    timer = [sys.executable, str(ROOT / "bench" / "gpu_cases.py")]
+    return [Job(name, [*timer, name], r'(?m)^\{"name"') for name in CASES]
 
 
-def main():
+def fingerprint():
+    patterns = "vpkernels/**/*.py", "csrc/**/*.*", "tests/**/*.py", "bench/*.py", "setup.py"
+    files = sorted(file for pattern in patterns for file in ROOT.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+class Session:
+    def __init__(self, out, seconds):
+        self.out, self.seconds, self.deadline = out, seconds, time.monotonic() + seconds
+        self.lock, self.logs = threading.Lock(), out.with_suffix("")
+        self.logs.mkdir(parents=True, exist_ok=True)
+        saved = json.loads(out.read_text("utf-8")) if out.exists() else {}
+        self.results = {"sources": fingerprint(), **{stage: {} for stage in STAGES}}
+        if saved.get("sources") == self.results["sources"]:
+            self.results = saved
+
+    def state(self, stage, job):
+        return self.results[stage].get(job.name, {}).get("state", "unfinished")
+
+    def run(self, stage, job):
+        left = self.deadline - time.monotonic()
+        if left < 0.02 * self.seconds:
+            return
+        log = self.logs / f"{stage}-{re.sub(r'[^a-zA-Z0-9ρ=²]+', '-', job.name)}.log"
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(job.environment or {})}
+        environment.pop("TRITON_INTERPRET", None)  # interpreted tests are no pass on a GPU
+        with log.open("wb") as file:
+            command = ["timeout", "--kill-after=2", str(left), *job.command]
+            options = {"cwd": ROOT, "env": environment, "stdout": file, "stderr": file}
+            status = subprocess.run(command, **options).returncode
+        text = log.read_text("utf-8", "replace")
+        result = {"state": "failed", "status": status, "log": str(log), "end": text[-1500:]}
+        if status == 0 and re.search(job.proof, text):
+            result["state"] = "passed"
+        elif status in TIMED_OUT and left < 0.9 * self.seconds and " FAILED" not in text:
+            result["state"] = "unfinished"  # the next command gives it the full time
+        if timing := re.search(r'(?m)^\{"name".*', text):
+            result["timing"] = json.loads(timing[0])
+        with self.lock:
+            self.results[stage][job.name] = result
+            scratch = self.out.with_suffix(".tmp")
+            scratch.write_text(json.dumps(self.results, indent=1), "utf-8")
+            scratch.replace(self.out)
+
+    def run_stage(self, stage, jobs, retry):
+        # A new machine needs its own build, whatever results were brought to it.
+        is_built = stage != "build" or any(ROOT.glob("vpkernels/_native*.so"))
+        wanted = ("unfinished", *["failed"] * retry, *["passed"] * (not is_built))
+        pending = [job for job in jobs if self.state(stage, job) in wanted]
+        with ThreadPoolExecutor(1 if stage == "time" else os.cpu_count()) as pool:
+            list(pool.map(lambda job: self.run(stage, job), pending))
+
+    def report(self, jobs):
+        found = []
+        for stage, stage_jobs in jobs.items():
+            states = [self.state(stage, job) for job in stage_jobs]
+            for job in (
+                j for j, state in zip(stage_jobs, states, strict=True) if state == "failed"
+            ):
+                result = self.results[stage][job.name]
+                print(f"{stage}, {job.name}: see {result['log']}\n{result['end'][-500:]}\n")
+            found.append((stage, states))
+        if timings := [r["timing"] for r in self.results["time"].values() if "timing" in r]:
+            print(tables.every_candidate(timings), end="\n\n")
+        for stage, states in found:
+            counts = [f"{states.count(state)} {state}" for state in sorted(set(states))]
+            print(f"{stage:9} {', '.join(counts)}")
+        every = {state for _, states in found for state in states}
+        return 1 if "failed" in every else 2 if "unfinished" in every else 0
+
+
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stage", action="append", choices=list(LIMITS), help="default: all")
+    parser.add_argument("--stage", action="append", choices=STAGES, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("results/gpu.json"))
-    parser.add_argument("--time-into", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.time_into:
-        return time_into(args.time_into)
-    stages, timings = args.stage or list(LIMITS), args.out.resolve().with_suffix(".partial")
-    # Skipped or interpreted tests must never be recorded as a pass on a GPU.
-    os.environ.pop("TRITON_INTERPRET", None)
-    if set(stages) != {"build"} and not torch.cuda.is_available():
+    parser.add_argument("--seconds", type=float, default=560, help="when to stop")
+    parser.add_argument("--retry", action="store_true", help="run failed jobs again")
+    args = parser.parse_args(argv)
+    stages = [stage for stage in STAGES if stage in (args.stage or STAGES)]
+    if stages != ["build"] and not torch.cuda.is_available():
         raise SystemExit("torch sees no GPU; only --stage build runs without one")
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    results = json.loads(args.out.read_text("utf-8")) if args.out.exists() else {}
+    session, jobs = Session(args.out.resolve(), args.seconds), {}
     for stage in stages:
-        results[stage] = run_stage(stage, timings)
-        if timings.exists():
-            results[stage]["timings"] = json.loads(timings.read_text("utf-8"))
-            timings.unlink()
-        args.out.write_text(json.dumps(results, indent=1), "utf-8")
-
-    failures = {stage: [run for run in results[stage]["runs"] if run["status"]] for stage in stages}
-    for run in (run for runs in failures.values() for run in runs):
-        print(f"{' '.join(run['command'])}: status {run['status']}\n{run['log'][-600:]}\n")
-    if "timings" in results.get("time", {}):
-        print(tables.speed(results["time"]["timings"]), end="\n\n")
-    for stage in stages:
-        print(f"{stage:9} {'FAILED' if failures[stage] else 'ok':7} {results[stage]['seconds']} s")
-    sys.exit(any(failures.values()))
+        jobs[stage] = jobs_of(stage)
+        session.run_stage(stage, jobs[stage], args.retry)
+    return session.report(jobs)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -11,7 +11,7 @@ def _ratio(seconds, name):
 
 
 def speed(results):
-    columns = ["ours, cuda", "eager", "eager, cached", "compiled", "compiled, cached"]
+    columns = ["eager", "eager, cached", "compiled", "compiled, cached"]
     columns = [name for name in columns if any(name in r["seconds"] for r in results)]
     rows = []
     for result in results:
@@ -22,6 +22,17 @@ def speed(results):
         others = [_ratio(seconds, name) for name in columns]
         rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", f"**{ours}**", goal, *others])
     return _table(["work", "floor", "ours", "target", *columns], rows)
+
+
+def every_candidate(results):
+    rows = []
+    for result in results:
+        seconds = result["seconds"]
+        (floor, time), *others = seconds.items()
+        ratios = "; ".join(f"{name} {_ratio(seconds, name)}" for name, _ in others)
+        target = f"{result['target']:.3g}" if result["target"] else ""
+        rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", target, ratios])
+    return _table(["work", "floor", "target", "times, in floors"], rows)
 
 
 def against_sampling(results):

@@ -1,10 +1,11 @@
-// The private module vpkernels._native. It takes addresses and sizes, never tensors, so it does
+// The private module vpkernels._native. It asks tensors only for their addresses, so it does
 // not link libtorch and survives torch upgrades; vpkernels/functional/ checks every argument.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstdint>
-#include <tuple>
+#include <string>
+#include <type_traits>
 #include <vector>
 
 #include "problems.h"
@@ -14,89 +15,115 @@ using namespace vp;
 
 namespace {
 
-// Converts to whichever pointer a problem's field holds.
-struct Address {
-  std::uintptr_t value;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(value);
-  }
-};
-
-}  // namespace
-
-namespace pybind11::detail {
-template <>
-struct type_caster<Address> {
-  PYBIND11_TYPE_CASTER(Address, const_name("int"));
-  bool load(handle source, bool) {
-    value.value = source.cast<std::uintptr_t>();
-    return true;
-  }
-};
-}  // namespace pybind11::detail
-
-namespace {
-
-using ActivationTuple = std::tuple<int, int, float>;
-using PlacementTuple = std::tuple<int, int, Address, int>;
-
-Activation unpack(ActivationTuple fields) {
-  const auto [function, approx, probit_scale] = fields;
-  return {Function(function), Approx(approx), probit_scale};
+py::object attribute(py::handle owner, PyObject* name) {
+  PyObject* const found = PyObject_GetAttr(owner.ptr(), name);
+  if (!found) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(found);
 }
 
-Placement unpack(PlacementTuple fields) {
-  const auto [threads, device, stream, dtype] = fields;
-  return {threads, device, stream, Dtype(dtype)};
+// Making a name's string at every call would cost more than a small kernel.
+#define VP_ATTRIBUTE(owner, name) \
+  attribute(owner, [] { static PyObject* const interned = PyUnicode_InternFromString(#name); return interned; }())
+
+Dtype dtype_of(py::handle dtype) {
+  static const py::handle torch = py::module_::import("torch").release();
+  if (dtype.is(VP_ATTRIBUTE(torch, float32))) return Dtype::float32;
+  if (dtype.is(VP_ATTRIBUTE(torch, bfloat16))) return Dtype::bfloat16;
+  if (dtype.is(VP_ATTRIBUTE(torch, float16))) return Dtype::float16;
+  throw py::type_error("there are no kernels for " + std::string(py::str(dtype)));
 }
 
-void activation(const Kernels& kernels, PlacementTuple placement, Index size, ActivationTuple rule, Address mean,
-                Address var, Address grad_mean, Address grad_var, Address out_mean, Address out_var) {
-  kernels.activation({size, unpack(rule), mean, var, grad_mean, grad_var, out_mean, out_var}, unpack(placement));
+void* address_of(py::handle tensor) {
+  if (tensor.is_none()) return nullptr;
+  const auto address = VP_ATTRIBUTE(tensor, data_ptr)().cast<std::uintptr_t>();
+  // Sharding frameworks free a parameter's storage and keep its shape.
+  if (address < 4096 && tensor.attr("numel")().cast<Index>())
+    throw py::value_error("a tensor of shape " + std::string(py::str(py::tuple(py::list(tensor.attr("shape"))))) +
+                          " has no storage");
+  return reinterpret_cast<void*>(address);
 }
 
-void affine(const Kernels& kernels, PlacementTuple placement, Index rows, Index inputs, Index outputs, float rho,
-            float dropout, ActivationTuple rule, Address mean, Address var, Address weight, Address bias,
-            Address weight_var, Address bias_var, Address planes, Address out_mean, Address out_var) {
-  kernels.affine({rows, inputs, outputs, rho, dropout, unpack(rule), mean, var, weight, bias, weight_var, bias_var,
-                  planes, out_mean, out_var},
-                 unpack(placement));
+template <class T>
+void read(py::handle from, T& to) {
+  if constexpr (std::is_pointer_v<T>) to = static_cast<T>(address_of(from));
+  else if constexpr (std::is_enum_v<T>) to = T(from.cast<int>());
+  else to = from.cast<T>();
 }
 
-void affine_backward(const Kernels& kernels, PlacementTuple placement, Index rows, Index inputs, Index outputs,
-                     Address weight, Address operands, Address by_planes, Address to_operands, Address to_weight) {
-  kernels.affine_backward({rows, inputs, outputs, weight, operands, by_planes, to_operands, to_weight},
-                          unpack(placement));
+// Reads the field of this name from the named tuple `from` into the struct `p`.
+#define F(name) read(VP_ATTRIBUTE(from, name), p.name)
+
+void read(py::handle from, Array& p) {
+  p = {address_of(from), from.is_none() ? Dtype::float32 : dtype_of(VP_ATTRIBUTE(from, dtype))};
 }
 
-void steps(const Kernels& kernels, PlacementTuple placement, int cell, const std::vector<Index>& batch_sizes,
-           Index rows, Index hidden, Index width, bool reverse, float rho, float projection_rho, float dropout,
-           ActivationTuple gate, Address planes, Address weight, Address bias, Address projection, Address first_mean,
-           Address first_var, Address h_mean, Address h_var, Address c_mean, Address c_var, Address out_mean,
-           Address out_var) {
-  if (rows == 0) return;
-  kernels.steps({Cell(cell), Index(batch_sizes.size()), rows, hidden, width, batch_sizes.data(), reverse, rho,
-                 projection_rho, dropout, unpack(gate), planes, weight, bias, projection, first_mean, first_var,
-                 h_mean, h_var, c_mean, c_var, out_mean, out_var},
-                unpack(placement));
+void read(py::handle from, Activation& p) { F(function), F(approx), F(probit_scale); }
+
+void read(py::handle from, ActivationProblem& p) {
+  F(size), F(activation), F(mean), F(var), F(grad_mean), F(grad_var), F(out_mean), F(out_var);
 }
 
-void max_pool(const Kernels& kernels, PlacementTuple placement, Index maps, Index inputs, Index outputs, Index taps,
-              Address windows, Address mean, Address var, Address out_mean, Address out_var) {
-  kernels.max_pool({maps, inputs, outputs, taps, windows, mean, var, out_mean, out_var}, unpack(placement));
+void read(py::handle from, AffineProblem& p) {
+  F(rows), F(inputs), F(outputs), F(rho), F(stored_rho), F(dropout), F(activation), F(mean), F(var);
+  F(weight), F(bias), F(weight_var), F(bias_var), F(planes), F(out_mean), F(out_var);
+}
+
+void read(py::handle from, StagedProblem& p) { F(affine), F(x_operands), F(w_operands), F(columns), F(parts); }
+
+void read(py::handle from, AffineBackwardProblem& p) {
+  F(rows), F(inputs), F(outputs), F(rho), F(stored_rho), F(dropout), F(mean), F(var), F(weight);
+  F(grad_mean), F(grad_var), F(spread), F(to_mean), F(to_var), F(to_weight), F(to_bias);
+}
+
+void read(py::handle from, ProductsBackwardProblem& p) {
+  F(rows), F(inputs), F(outputs), F(weight), F(operands), F(by_planes), F(to_operands), F(to_weight);
+}
+
+void read(py::handle from, StepsProblem& p) {
+  thread_local std::vector<Index> batch_sizes;
+  read(VP_ATTRIBUTE(from, batch_sizes), batch_sizes);
+  p.batch_sizes = batch_sizes.data(), p.steps = batch_sizes.size();
+  F(cell), F(rows), F(batch), F(gates), F(hidden), F(width), F(reverse), F(rho), F(stored_rho), F(projection_rho);
+  F(dropout), F(gate), F(planes), F(weight), F(bias), F(projection), F(h_mean), F(h_var), F(c_mean), F(c_var);
+  F(last_h_mean), F(last_h_var), F(last_c_mean), F(last_c_var), F(out_mean), F(out_var);
+}
+
+void read(py::handle from, LstmBackwardProblem& p) {
+  F(rows), F(offset), F(total), F(hidden), F(rho), F(stored_rho), F(gate), F(from_x), F(from_h), F(c_mean), F(c_var);
+  F(grad_out_mean), F(grad_out_var), F(grad_h_mean), F(grad_h_var), F(grad_c_mean), F(grad_c_var);
+  F(to_gates), F(to_c_mean), F(to_c_var);
+}
+
+void read(py::handle from, MaxPoolProblem& p) {
+  F(maps), F(inputs), F(outputs), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
+}
+
+template <class Problem>
+auto bound(Kernel<Problem> Kernels::*kernel) {
+  return [kernel](const Kernels& kernels, py::handle from, int threads, int device, std::uintptr_t stream,
+                  py::handle dtype) {
+    if (!(kernels.*kernel)) throw py::value_error("this backend has no such kernel");
+    Problem problem = {};
+    read(from, problem);
+    const Placement placement = {threads, device, reinterpret_cast<void*>(stream), dtype_of(dtype)};
+    const py::gil_scoped_release without_gil;
+    (kernels.*kernel)(problem, placement);
+  };
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Kernels>(module, "Kernels", py::module_local())
-      .def("activation", activation, without_gil)
-      .def("affine", affine, without_gil)
-      .def("affine_backward", affine_backward, without_gil)
-      .def("steps", steps, without_gil)
-      .def("max_pool", max_pool, without_gil);
+      .def("activation", bound(&Kernels::activation))
+      .def("affine", bound(&Kernels::affine))
+      .def("steps", bound(&Kernels::steps))
+      .def("lstm_backward", bound(&Kernels::lstm_backward))
+      .def("max_pool", bound(&Kernels::max_pool))
+      .def("products_backward", bound(&Kernels::products_backward))
+      .def("affine_backward", bound(&Kernels::affine_backward))
+      .def("operands", bound(&Kernels::operands))
+      .def("finish", bound(&Kernels::finish));
 
   py::dict instruction_sets;  // those this processor has, slowest first
   instruction_sets["portable"] = portable_kernels;

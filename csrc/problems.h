@@ -1,5 +1,6 @@
-// What Python asks of a kernel. Every array is contiguous and has been checked by the caller.
-// `void` arrays hold the model's dtype, which on the CPU is always float32.
+// What Python asks of a kernel; vpkernels/_backends/problems.py has the same structs, with shapes.
+// Every array is contiguous and has been checked by the caller. `void` arrays hold the model's dtype,
+// which on the CPU is always float32. A `stored_rho` is in device memory, and stands for `rho` unless null.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,12 @@ struct Activation {
   Function function;
   Approx approx;
   float probit_scale;
+};
+
+// An array whose dtype need not be the model's.
+struct Array {
+  void* data;
+  Dtype dtype;
 };
 
 struct Placement {
@@ -55,10 +62,36 @@ struct AffineProblem {
   float* planes;            // [3][rows][outputs], or null if they are not wanted
   void* out_mean;           // null if only the planes are wanted
   float* out_var;
+  const float* stored_rho;
+};
+
+// What surrounds the vendor's products. `operands` fills x_operands with [(1 − ρ) v, m² + v, √v] and
+// w_operands with [W², Σ, |W|], less the unused ones, in bfloat16 unless the model is float32.
+// `finish` completes the problem from the products, whose unused planes are never read.
+struct StagedProblem {
+  AffineProblem affine;
+  void *x_operands, *w_operands;
+  Index columns;
+  const float* parts;  // [3][rows][outputs]
+};
+
+// From the gradients of the moments, before any activation, to those wanted: the others are null.
+// `spread` may be that of a wider input, of which this one is a part.
+struct AffineBackwardProblem {
+  Index rows, inputs, outputs;
+  float rho, dropout;
+  const float* stored_rho;
+  const void* mean;
+  const float* var;
+  const void* weight;
+  const float *grad_mean, *grad_var, *spread;
+  void* to_mean;
+  float* to_var;
+  void *to_weight, *to_bias;
 };
 
 // The gradients of (W m, W² v, |W| s), given those of the three results.
-struct AffineBackwardProblem {
+struct ProductsBackwardProblem {
   Index rows, inputs, outputs;
   const float* weight;
   const float* operands;   // [3][rows][inputs]
@@ -70,40 +103,58 @@ struct AffineBackwardProblem {
 // Steps of one recurrent layer in one direction. Rows are packed: step t has batch_sizes[t] of them.
 struct StepsProblem {
   Cell cell;
-  Index steps, rows, hidden, width;  // width is that of h: hidden, or the projection's
-  const Index* batch_sizes;          // on the host
+  Index steps, rows, batch, gates, hidden, width;  // width is that of h: hidden, or the projection's
+  const Index* batch_sizes;                        // on the host
   bool reverse;
   float rho, projection_rho, dropout;
+  const float* stored_rho;
   Activation gate;      // its function is ignored
-  const float* planes;  // the input's part, [3][rows][gates · hidden]
+  const float* planes;  // the input's part, [3][rows][gates]
   const void* weight;
   const void* bias;        // may be null
   const void* projection;  // may be null
-  const void* first_mean;  // h before the first step; CUDA only, where h cannot be updated in place
-  const float* first_var;
-  void* h_mean;  // the state, updated in place
-  float* h_var;
-  float* c_mean;
-  float* c_var;
+  const void* h_mean;      // the state before the steps; only an LSTM has a c
+  const float *h_var, *c_mean, *c_var;
+  void* last_h_mean;
+  float *last_h_var, *last_c_mean, *last_c_var;
   void* out_mean;
   float* out_var;
+};
+
+// One step, whose rows start at `offset` of the `total` packed rows. A null gradient is zero.
+struct LstmBackwardProblem {
+  Index rows, offset, total, hidden;
+  float rho;
+  const float* stored_rho;
+  Activation gate;
+  const float *from_x, *from_h;  // planes, [3][total][4 · hidden]
+  Array c_mean, grad_out_mean, grad_h_mean, grad_c_mean, to_c_mean;
+  const float *c_var, *grad_out_var, *grad_h_var, *grad_c_var;
+  float* to_gates;  // like from_x: the gradients of the gates' two moments, and their joint spread
+  float* to_c_var;
 };
 
 struct MaxPoolProblem {
   Index maps, inputs, outputs, taps;
   const Index* windows;  // [taps][outputs]: a position within a map, or −1 for padding
-  const float* mean;
+  const void* mean;
   const float* var;
-  float* out_mean;
+  void* out_mean;
   float* out_var;
 };
 
+template <class Problem>
+using Kernel = void (*)(const Problem&, const Placement&);
+
 struct Kernels {
-  void (*activation)(const ActivationProblem&, const Placement&);
-  void (*affine)(const AffineProblem&, const Placement&);
-  void (*steps)(const StepsProblem&, const Placement&);
-  void (*max_pool)(const MaxPoolProblem&, const Placement&);                // CPU only
-  void (*affine_backward)(const AffineBackwardProblem&, const Placement&);  // CPU only
+  Kernel<ActivationProblem> activation;
+  Kernel<AffineProblem> affine;
+  Kernel<StepsProblem> steps;
+  Kernel<LstmBackwardProblem> lstm_backward;
+  Kernel<MaxPoolProblem> max_pool;
+  Kernel<ProductsBackwardProblem> products_backward;  // CPU only
+  Kernel<AffineBackwardProblem> affine_backward;      // the rest is CUDA only
+  Kernel<StagedProblem> operands, finish;
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, cuda_kernels;

@@ -3,6 +3,7 @@ import os
 import warnings
 
 import pytest
+import simulated_device
 import torch
 
 import vpkernels as vp
@@ -14,23 +15,45 @@ pytest.register_assert_rewrite("truth")
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run tests/kernels on these backends only")
+    parser.addoption("--device", default="cpu", help="the tests' default device: cpu, cuda or sim")
     parser.addoption("--host-build", help="a build of the extension whose CUDA runs on the host")
 
 
+def speed_up_the_interpreter():
+    """It sets up Triton's language again at each call of a device function: once is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call, called = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self in called:
+            return self.rewrite()(*args, **kwargs)
+        called.add(self)
+        return first_call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
 def pytest_configure(config):
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        speed_up_the_interpreter()
     # For the workers and subprocesses to come: threads that spin would starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    config.addinivalue_line("markers", "host_only: stays on the CPU whatever --device says")
+    if config.getoption("--device") == "sim":
+        simulated_device.install()
     if path := config.getoption("--host-build"):
         spec = importlib.util.spec_from_file_location("_native", path)
         native.extension = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(native.extension)
-        dispatch.SUPPORT["cuda"] = dispatch.SUPPORT["cuda"]._replace(device="cpu")
+        dispatch.DEVICES["cuda"] = "cpu"
         dispatch.loaded["cuda"] = CudaOnHost(native.extension.cuda)
 
 
-class CudaOnHost(native.CudaKernels):
-    def call(self, kernel, like, *arguments):
-        kernel((0, 0, 0, native._DTYPES[like.dtype]), *arguments)
+class CudaOnHost(native.CudaBackend):
+    def launch(self, problem, entry_point=None):
+        kernel = getattr(self.kernels, entry_point or native._ENTRY_POINTS[type(problem)])
+        kernel(problem, 0, 0, 0, problem.like.dtype)
 
 
 def pytest_generate_tests(metafunc):
@@ -57,17 +80,20 @@ def device(request, monkeypatch):
     """Forces one backend, and for `cpu` one instruction set. Gives the device that it runs on."""
     name, _, instruction_set = request.param.partition("-")
     if instruction_set:
-        kernels = native.CpuKernels(native.extension.instruction_sets[instruction_set])
+        kernels = native.CpuBackend(native.extension.instruction_sets[instruction_set])
         monkeypatch.setitem(dispatch.loaded, "cpu", kernels)
     if "compile" not in request.node.name:
         for owner, allocator in ((torch.Tensor, "new_empty"), (torch, "empty_like")):
             monkeypatch.setattr(owner, allocator, filled_with_nan(getattr(owner, allocator)))
     with vp.backend(name), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # its numpy
-        yield "cpu" if name == "reference" else dispatch.SUPPORT[name].device
+        yield "cpu" if name == "reference" else dispatch.DEVICES[name]
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def fresh_start(request):
     torch.manual_seed(0)
     torch.compiler.reset()
+    default = request.config.getoption("--device")
+    is_placed = "device" in request.fixturenames or request.node.get_closest_marker("host_only")
+    torch.set_default_device(None if is_placed or default == "cpu" else default)

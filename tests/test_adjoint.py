@@ -125,8 +125,8 @@ def test_outputs_whose_first_axis_is_not_the_batch():
     net, x = vp.nn.GRU(3, 2, input_dropout=0.1), random_moments(4, 5, 3)
     assert_same(adjoint(net)(x)[0], adjoint(net, batch_dim=1)(x)[0])
     with pytest.raises(ValueError, match="pass batch_dim"):
-        adjoint(nn.Sequential(nn.Dropout(), Forward(lambda _, x: x.cumsum(0))))(
-            torch.ones(100, 100)
+        adjoint(nn.Sequential(nn.Dropout(), Forward(lambda _, x: x.cumsum(0)[:, :20])))(
+            torch.ones(3000, 400)
         )
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpu
 import numpy as np
 import pytest
 import torch
@@ -19,6 +20,7 @@ PAGES = [
     for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in p.read_text("utf-8")
 ]
+pytestmark = pytest.mark.host_only
 IMAGE_FILES = """
     fashion-mnist/train-images fashion-mnist/t10k-images mnist/t10k-images kmnist/t10k-images
     emnist/emnist-mnist-test-images kannada/X_kannada_MNIST_test
@@ -30,6 +32,7 @@ def test_info_says_why_a_backend_is_missing(capsys):
     text = capsys.readouterr().out
     assert re.search(r"cpu +available \((portable|avx2|avx512)\)", text)
     assert re.search(r"cuda +(available|missing: \w+)", text)
+    assert re.search(r"linear, 1 × .* fused\n.*\n.*linear, 512 × .* vendor", text)
 
 
 def test_demo(tmp_path, capsys):
@@ -37,7 +40,10 @@ def test_demo(tmp_path, capsys):
     text = capsys.readouterr().out
     accuracy, auc, error, _ = map(float, re.search(r"one pass(.*)", text)[1].split())
     assert accuracy > 0.95 and auc > 0.9 and error < 0.1
-    assert "Backend: cpu" in text and (tmp_path / "demo.png").stat().st_size > 10000
+    assert re.search(
+        "Backend: " + (".*(cuda|triton)" if torch.cuda.is_available() else "cpu"), text
+    )
+    assert (tmp_path / "demo.png").stat().st_size > 10000
 
 
 def test_the_gpu_command_records_nothing_without_a_gpu(tmp_path, monkeypatch):
@@ -46,6 +52,33 @@ def test_the_gpu_command_records_nothing_without_a_gpu(tmp_path, monkeypatch):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1 and "sees no GPU" in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypatch, capsys):
+    def job(name, script):
+        return gpu.Job(
+            name, ["sh", "-c", f"echo {name} >> {tmp_path}/runs; {script}"], r"\d passed"
+        )
+
+    jobs = [
+        job("good", "sleep 1; echo 1 passed"),
+        job("slow", "echo begun; sleep 2; echo 1 passed"),
+    ]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpu, "jobs_of", lambda stage: jobs)
+    arguments = ["--stage=time", f"--out={tmp_path}/gpu.json"]
+    assert gpu.main([*arguments, "--seconds=2.5"]) == 2
+    assert (tmp_path / "gpu" / "time-slow.log").read_text("utf-8") == "begun\n"
+    assert gpu.main(arguments) == 0
+    jobs += [
+        job("skips", "echo 3 skipped"),
+        job("crash", "echo 1 passed; exit 3"),
+        job("hang", "sleep 9"),
+    ]
+    assert gpu.main([*arguments, "--seconds=2"]) == 1
+    assert "3 failed, 2 passed" in capsys.readouterr().out
+    runs = (tmp_path / "runs").read_text("utf-8").split()
+    assert runs == ["good", "slow", "slow", "skips", "crash", "hang"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,12 @@ import pybind11
 import pytest
 import torch
 
+import vpkernels as vp
+from vpkernels import functional as vf
+from vpkernels._ops import dispatch
+
 ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.host_only
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
@@ -27,6 +32,11 @@ def run(*command, **environment):
 def run_kernel_suite(*options, **environment):
     output = run(sys.executable, "-m", "pytest", "-q", "tests/kernels", *options, **environment)
     assert int(re.search(r"(\d+) passed", output)[1]) > 100
+
+
+def test_the_product_on_a_simulated_accelerator():
+    output = run(sys.executable, "-m", "pytest", "-q", "tests/test_devices.py", "--device=sim")
+    assert "skipped" not in output
 
 
 def test_triton_kernels_in_the_interpreter():
@@ -45,7 +55,7 @@ def test_cuda_and_16_lane_cpu_kernels_on_the_host_under_sanitizers(tmp_path):
         *[f"-D{macro}" for macro in macros.split()],
         f'-DVP_CUDA_RUNTIME="{ROOT / "tests/cuda_host/runtime.h"}"',
         *(f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"),
-        *("csrc/bindings.cpp", "csrc/cpu/kernels.cpp", "-x", "c++", "csrc/cuda/kernels.cu"),
+        *("csrc/bindings.cpp", "csrc/cpu/entry_points.cpp", "-x", "c++", "csrc/cuda/launch.cu"),
     )
     runtimes = [run("g++", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so")]
     run_kernel_suite(
@@ -59,74 +69,100 @@ def test_cuda_and_16_lane_cpu_kernels_on_the_host_under_sanitizers(tmp_path):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_cuda_kernels_compile_without_spills(architecture, tmp_path):
     flags = "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-Xptxas=-v", "-cubin"
-    log = run("nvcc", *flags, "csrc/cuda/kernels.cu", "-o", tmp_path / "kernels.cubin")
+    log = run("nvcc", *flags, "csrc/cuda/launch.cu", "-o", tmp_path / "kernels.cubin")
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
-    assert len(usage) >= 27
+    assert len(usage) >= 49
     assert set(usage) == {("0", "0", "0")}
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(
-    ("dtype", "precision"),
-    [
-        (torch.bfloat16, "highest"),
-        (torch.float16, "highest"),
-        (torch.float32, "high"),
-        (torch.float32, "highest"),
-    ],
-)
-def test_triton_kernels_compile_to_tensor_cores_without_spills(
-    architecture, dtype, precision, monkeypatch, tmp_path
-):
+@pytest.fixture
+def triton_launches(monkeypatch):
+    """Gathers, as sources to compile, what launches would run, specialised as Triton would."""
     triton = pytest.importorskip("triton")
-    import vpkernels as vp
-    from vpkernels._backends.triton.launch import TritonKernels
-    from vpkernels._ops import dispatch
+    from vpkernels._backends.triton.launch import TritonBackend
 
-    compiled = []
+    sources = {}
 
-    class CompileOnly(TritonKernels):
-        """Compiles what a launch would, with the alignment that Triton would find."""
+    class Gathering(TritonBackend):
+        def solve(self, problem):
+            for name, route in self.routes(problem).items():
+                if name != "stepwise":
+                    route(problem)
 
-        def launch(self, kernel, programs, *arguments, num_warps=4, **options):
-            values = {**dict(zip(kernel.arg_names, arguments, strict=False)), **options}
+        def launch(self, kernel, programs, device, arguments, warps):
             types = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
             signature, constants, hints = {}, {}, {}
-            for index, parameter in enumerate(kernel.params):
-                name, value = parameter.name, values[parameter.name]
-                if parameter.is_constexpr or value is None:
+            for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+                name, is_special = parameter.name, not parameter.do_not_specialize
+                is_integer = isinstance(value, int)
+                if (
+                    parameter.is_constexpr
+                    or value is None
+                    or (is_special and is_integer and value == 1)
+                ):
                     signature[name], constants[name] = "constexpr", value
                 elif isinstance(value, float):
                     signature[name] = "fp32"
                 else:
-                    signature[name] = "i32" if isinstance(value, int) else types[value.dtype]
-                    if not parameter.do_not_specialize:
+                    signature[name] = "i32" if is_integer else types.get(value.dtype, "*i64")
+                    if is_special and (value if is_integer else value.data_ptr()) % 16 == 0:
                         hints[index,] = [["tt.divisibility", 16]]
             source = triton.compiler.ASTSource(kernel, signature, constants, hints)
-            target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
-            compiled.append(triton.compile(source, target, {"num_warps": num_warps}))
+            sources[source.hash()] = source, warps
 
-    monkeypatch.setitem(dispatch.loaded, "triton", CompileOnly())
-    monkeypatch.setattr(dispatch._choice, "forced", "triton")
-    monkeypatch.setitem(
-        dispatch.SUPPORT, "triton", dispatch.SUPPORT["triton"]._replace(device="cpu")
-    )
-    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
-    weight, var = torch.ones(64, 16, dtype=dtype), torch.ones(64, 16)
-    small, large = vp.Moments(weight[:8], var[:8]), vp.Moments(weight, var)
-    vp.functional.linear(small, weight, weight[:, 0], rho=0.1, activation="tanh", weight_var=var)
-    vp.functional.linear(large, weight, weight[:, 0], rho=0.1, dropout=0.1, activation="relu")
-    vp.functional.lstm_cell(small, None, weight, weight, rho=0.1)
-    vp.functional.sigmoid(vp.Moments(weight.requires_grad_(), var)).var.sum().backward()
+    monkeypatch.setitem(dispatch.loaded, "cpu", Gathering())
+    return sources
 
-    assert [kernel.name for kernel in compiled] == ["affine"] * 3 + ["lstm_step"] + [
-        "activation"
-    ] * 2
-    for kernel in compiled:
+
+def use_every_kernel(dtype, width=256):
+    weight, var = torch.ones(4 * width, width, dtype=dtype), torch.ones(4 * width, width)
+    one, few, many = (vp.Moments(weight[:n], var[:n]) for n in (1, 3, 64))
+    vf.linear(one, weight, rho=0.1)
+    vf.linear(few, weight, weight[:, 0], rho=0.1, activation="tanh", weight_var=var)
+    vf.gru_cell(few, None, weight[: 3 * width], weight[: 3 * width], rho=0.1)
+    vf.max_pool1d(few, 2)
+    leaves = [t.clone().requires_grad_() for t in (*many, weight, weight[:, 0])]
+    x, weight, bias = vp.Moments(*leaves[:2]), *leaves[2:]
+    out = vf.linear(x, weight, bias, rho=0.1, dropout=0.1, activation="relu")
+    (
+        out.var.sum() + vf.lstm_cell(x, (x, x), weight, weight, bias, bias, rho=0.1)[0].var.sum()
+    ).backward()
+
+
+def test_a_new_width_compiles_nothing(triton_launches):
+    use_every_kernel(torch.float32)
+    known = set(triton_launches)
+    use_every_kernel(torch.float32, width=336)
+    assert set(triton_launches) == known
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tf32"),
+    [
+        (80, torch.float16, False),
+        (80, torch.float32, True),
+        (90, torch.bfloat16, False),
+        (90, torch.float32, False),
+    ],
+)
+def test_triton_kernels_compile_to_tensor_cores_without_spills(
+    architecture, dtype, tf32, triton_launches, monkeypatch, tmp_path
+):
+    import triton
+
+    monkeypatch.setattr("vpkernels._backends.triton.launch.allows_tf32", lambda: tf32)
+    use_every_kernel(dtype)
+    with_products, target = {"tiles", "step", "affine_backward"}, triton.backends.compiler.GPUTarget
+    others = {"gemv", "operands", "finish", "activation", "max_pool", "lstm_backward"}
+    assert {source.name for source, _ in triton_launches.values()} == with_products | others
+    for source, warps in triton_launches.values():
+        kernel = triton.compile(source, target("cuda", architecture, 32), {"num_warps": warps})
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         usage = run(triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin")
+        print(kernel.name, re.search(r"REG:\d+", usage)[0], f"SHARED:{kernel.metadata.shared}")
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), f"{kernel.name}: {usage}"
+        wanted = kernel.name in with_products and (dtype != torch.float32 or tf32)
         instruction = "wgmma.mma_async" if architecture == 90 else "mma.sync"
-        wanted = kernel.name != "activation" and (dtype != torch.float32 or precision == "high")
         assert (instruction in kernel.asm["ptx"]) == wanted
-        assert (("HGMMA" if architecture == 90 else "HMMA") in kernel.asm["sass"]) == wanted
+        if wanted and kernel.name == "step":  # disassembling takes seconds
+            assert ("HGMMA" if architecture == 90 else "HMMA") in kernel.asm["sass"]

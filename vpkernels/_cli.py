@@ -10,6 +10,7 @@ import torch
 
 from . import __version__
 from ._ops import dispatch
+from ._survey import survey
 
 
 def print_info() -> None:
@@ -17,20 +18,26 @@ def print_info() -> None:
     triton = importlib.import_module("triton").__version__ if has_triton else "not installed"
     print(f"vpkernels {__version__}, Python {platform.python_version()}")
     print(f"torch {torch.__version__} ({torch.get_num_threads()} threads), Triton {triton}")
-    for name in ("reference", *dispatch.SUPPORT):
-        reason = dispatch.why_missing(name)
+    for name in ("reference", *dispatch.DEVICES):
+        reason = dispatch.why_unusable(name)
         state = f"missing: {reason}" if reason else "available"
         if name == "cpu" and not reason:
             state += f" ({dispatch.instruction_set()})"
         if name in ("triton", "cuda"):
             state += "; its kernels have not yet been tested on a real GPU"
         print(f"{name:10} {state}")
+    for device in ("cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))):
+        print(f"\nRoutes on {device}")
+        for work, route in survey(torch.device(device)).items():
+            print(f"  {work:44} {route}")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="vpkernels", description="Uncertainty in one pass.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show versions and backends, and why any is missing")
+    commands.add_parser(
+        "info", help="show versions, backends, why any is missing, and the routes chosen"
+    )
     demo = commands.add_parser(
         "demo", help="train on handwritten digits and compare with MC dropout"
     )

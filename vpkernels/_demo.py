@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import Moments, calibrate, convert, monte_carlo, scores
 from ._evaluate.std_error import log_std_ratio
-from ._ops.dispatch import choose
+from ._survey import describe_backend
 
 _KNOWN_CLASSES = 7
 _REFERENCE_SAMPLES = 2000
@@ -23,7 +23,7 @@ def _trained_cnn(images: Tensor, labels: Tensor) -> nn.Module:
         *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Dropout(0.25)),
         *(nn.Linear(512, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, _KNOWN_CLASSES)),
-    )
+    ).to(images.device)
     optimiser = torch.optim.Adam(net.parameters(), 2e-3)
     for _ in range(40):
         for batch in torch.randperm(len(images)).split(64):
@@ -37,7 +37,7 @@ def _timed(estimate: Callable[[], Moments], repeats: int) -> tuple[Moments, floa
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
-        result = estimate()
+        result = estimate().rearrange(Tensor.cpu)  # which waits for a GPU
         times.append(time.perf_counter() - start)
     return result, min(times)
 
@@ -68,16 +68,18 @@ def run_demo(figure: Path) -> None:
     labels = torch.tensor(digits.target)[order]
     known = labels[:1300] < _KNOWN_CLASSES
     train, test, truth = images[:1300][known], images[1300:], labels[1300:]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    train, test = train.to(device), test.to(device)
     unseen = truth >= _KNOWN_CLASSES
     print(
         f"Training on {len(train)} images of the digits 0 to 6; testing on {len(test)} of all ten."
     )
-    net = _trained_cnn(train, labels[:1300][known])
+    net = _trained_cnn(train, labels[:1300][known].to(device))
 
     model, adjoint = convert(net), convert(net, method="adjoint")
     calibrate(model, [train[:256]], progress=False)
     with torch.no_grad():
-        reference = monte_carlo(net, test, samples=_REFERENCE_SAMPLES)
+        reference = monte_carlo(net, test, samples=_REFERENCE_SAMPLES).rearrange(Tensor.cpu)
         results = {
             "MC dropout, 10 samples": _timed(lambda: monte_carlo(net, test, samples=10), 3),
             "MC dropout, 100 samples": _timed(lambda: monte_carlo(net, test, samples=100), 1),
@@ -93,7 +95,7 @@ def run_demo(figure: Path) -> None:
     print(
         "\nOOD AUC: how well mutual information tells the unseen digits from the others.\n"
         f"Std error: root mean square of log(std / std of {_REFERENCE_SAMPLES} samples).\n"
-        f"Backend: {choose('linear', test)}"
+        f"Backend: {describe_backend(test)}"
     )
     ours = results["vpkernels, one pass"][0]
     _draw(figure, ours, reference, scores.mutual_information(ours), unseen)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # The numbers match the enums in csrc/problems.h. Cubature has no kernel.
 IDENTITY, RELU, SIGMOID, TANH = range(4)
@@ -24,22 +24,27 @@ class Probit:
 
 
 Approx = Literal["exact", "probit", "taylor", "cubature"] | Probit
-Rule = tuple[int, int, float]
-"""A function, an approximation and the probit constant."""
 
-NO_ACTIVATION: Rule = (IDENTITY, EXACT, 0.0)
+
+class Activation(NamedTuple):
+    function: int
+    approx: int
+    probit_scale: float
+
+
+NO_ACTIVATION = Activation(IDENTITY, EXACT, 0.0)
 
 _FUNCTIONS = {None: IDENTITY, "relu": RELU, "sigmoid": SIGMOID, "tanh": TANH}
 _APPROXIMATIONS = {"exact": EXACT, "probit": PROBIT, "taylor": TAYLOR, "cubature": CUBATURE}
 
 
-def rule_for(activation: str | None, approx: Approx) -> Rule:
+def activation_for(activation: str | None, approx: Approx) -> Activation:
     if not (activation is None or (isinstance(activation, str) and activation in _FUNCTIONS)):
         raise ValueError(f"activation must be one of {list(_FUNCTIONS)}, got {activation!r}")
     if isinstance(approx, Probit):
-        return _FUNCTIONS[activation], PROBIT, approx.c
+        return Activation(_FUNCTIONS[activation], PROBIT, approx.c)
     if not isinstance(approx, str) or approx not in _APPROXIMATIONS:
         raise ValueError(
             f"approx must be one of {list(_APPROXIMATIONS)} or a vp.Probit, got {approx!r}"
         )
-    return _FUNCTIONS[activation], _APPROXIMATIONS[approx], math.pi / 8
+    return Activation(_FUNCTIONS[activation], _APPROXIMATIONS[approx], math.pi / 8)

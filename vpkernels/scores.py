@@ -48,6 +48,16 @@ def sigmoid_entropy(probabilities: Value) -> Tensor:
     return (torch.special.entr(p) + torch.special.entr(1 - p)).mean(-1)
 
 
+def _normal_points(dimensions: int) -> Tensor:
+    with torch.device("cpu"):  # the engine makes its tensors on the default device
+        sobol = torch.quasirandom.SobolEngine(min(dimensions, 1024), scramble=True, seed=0)
+        half = torch.special.ndtri(sobol.draw(_POINTS // 2).clamp(1e-6, 1 - 1e-6))
+        generator = torch.Generator().manual_seed(0)
+        extra = torch.randn(len(half), dimensions - half.shape[1], generator=generator)
+    half = torch.cat([half, extra], 1)
+    return torch.cat([half, -half]) / half.square().mean(0).sqrt()
+
+
 def _over_logits(logits: Value, covariance: Tensor | None) -> Pair:
     """E[softmax z] and E[entropy of softmax z], over fixed antithetic Sobol points."""
     mean, var = pair(logits, "logits")
@@ -58,13 +68,7 @@ def _over_logits(logits: Value, covariance: Tensor | None) -> Pair:
         values, vectors = torch.linalg.eigh(covariance.detach().nan_to_num(0, 0, 0))
         factor = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
         mean = torch.where(broken, math.nan, mean)
-    sobol = torch.quasirandom.SobolEngine(min(classes, 1024), scramble=True, seed=0)
-    half = torch.special.ndtri(sobol.draw(_POINTS // 2).clamp(1e-6, 1 - 1e-6))
-    extra = torch.randn(
-        len(half), classes - half.shape[1], generator=torch.Generator().manual_seed(0)
-    )
-    half = torch.cat([half, extra], 1)
-    points = (torch.cat([half, -half]) / half.square().mean(0).sqrt()).to(mean)
+    points = _normal_points(classes).to(mean, non_blocking=True)
     std, entropy = Moments(mean, var).std, mean.new_zeros(mean.shape[:-1])
     probabilities = torch.zeros_like(mean)
     for part in points.split(max(1, (1 << 22) // max(1, mean.numel()))):

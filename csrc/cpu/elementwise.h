@@ -75,8 +75,8 @@ void max_pool(const MaxPoolProblem& p, const Placement& placement) {
     const Range range = team.share(p.maps * blocks);
     for (Index task = range.begin; task < range.end; ++task) {
       const Index map = task / blocks, first = task % blocks * kBlock, count = smaller(kBlock, p.outputs - first);
-      const float *mean = p.mean + map * p.inputs, *var = p.var + map * p.inputs;
-      float *out_mean = p.out_mean + map * p.outputs + first, *out_var = p.out_var + map * p.outputs + first;
+      const float *mean = floats(p.mean) + map * p.inputs, *var = p.var + map * p.inputs;
+      float *out_mean = floats(p.out_mean) + map * p.outputs + first, *out_var = p.out_var + map * p.outputs + first;
       for (Index tap = 0; tap < p.taps; ++tap) {
         const Index* positions = p.windows + tap * p.outputs + first;
         for (Index i = 0; i < count; ++i) {

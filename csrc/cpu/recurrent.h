@@ -6,8 +6,6 @@
 namespace vp {
 namespace {
 
-inline Index gate_count(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
-
 // Joins the planes of x and h for the step whose first packed row is `offset`, and writes the new h.
 void update_state(const StepsProblem& p, Index offset, const AffineProblem& recurrent, float* h_mean, float* h_var,
                   Team team) {
@@ -25,10 +23,10 @@ void update_state(const StepsProblem& p, Index offset, const AffineProblem& recu
     const auto joint = [&](int gate) { return (from_x(gate) + from_h(gate)).moments(p.rho); };
     Gaussian h;
     if (p.cell == Cell::lstm) {
-      Gaussian c = {load(p.c_mean + at, left), load(p.c_var + at, left)};
+      Gaussian c = {load(p.last_c_mean + at, left), load(p.last_c_var + at, left)};
       h = lstm_update(p.gate, {joint(0), joint(1), joint(2), joint(3)}, c);
-      store(p.c_mean + at, c.mean, left);
-      store(p.c_var + at, c.var, left);
+      store(p.last_c_mean + at, c.mean, left);
+      store(p.last_c_var + at, c.var, left);
     } else if (p.cell == Cell::gru) {
       h = gru_update(p.gate, joint(0), joint(1), from_x(2).moments(p.rho), from_h(2).moments(p.rho),
                      {load(h_mean + at, left), load(h_var + at, left)});
@@ -42,36 +40,69 @@ void update_state(const StepsProblem& p, Index offset, const AffineProblem& recu
 }
 
 void steps(const StepsProblem& p, const Placement& placement) {
-  const Index batch = p.batch_sizes[0], width = gate_count(p.cell) * p.hidden;
+  if (p.rows == 0) return;
+  const Index batch = p.batch, width = p.gates;
+  std::memcpy(p.last_h_mean, p.h_mean, batch * p.width * sizeof(float));
+  std::memcpy(p.last_h_var, p.h_var, batch * p.width * sizeof(float));
+  if (p.cell == Cell::lstm) {
+    std::memcpy(p.last_c_mean, p.c_mean, batch * p.hidden * sizeof(float));
+    std::memcpy(p.last_c_var, p.c_var, batch * p.hidden * sizeof(float));
+  }
   const Scratch operands(Operands::floats_for(batch, p.width > p.hidden ? p.width : p.hidden));
   const Scratch planes(3 * batch * (width > p.width ? width : p.width));
   const Scratch unprojected(p.projection ? 2 * batch * p.hidden : 0);
-  float* const new_mean = p.projection ? unprojected.data : floats(p.h_mean);
-  float* const new_var = p.projection ? unprojected.data + batch * p.hidden : p.h_var;
+  float* const new_mean = p.projection ? unprojected.data : floats(p.last_h_mean);
+  float* const new_var = p.projection ? unprojected.data + batch * p.hidden : p.last_h_var;
   run_team(placement, 2. * batch * p.width * width, [&](Team team) {
     Index done = 0;
     for (Index step = 0; step < p.steps; ++step) {
       const Index rows = p.batch_sizes[p.reverse ? p.steps - 1 - step : step];
       const Index offset = p.reverse ? p.rows - done - rows : done;
       done += rows;
-      const AffineProblem recurrent = {rows,     p.width, width,   p.rho,   p.dropout,   {},      p.h_mean, p.h_var,
-                                       p.weight, p.bias,  nullptr, nullptr, planes.data, nullptr, nullptr};
+      AffineProblem recurrent = {rows, p.width, width, p.rho, p.dropout, {}, p.last_h_mean, p.last_h_var, p.weight, p.bias};
+      recurrent.planes = planes.data;
       compute_planes(recurrent, operands.data, team);
       update_state(p, offset, recurrent, new_mean, new_var, team);
       if (p.projection) {
-        const AffineProblem projection = {rows,     p.hidden, p.width,      p.projection_rho, 0.f,     {},
-                                          new_mean, new_var,  p.projection, nullptr,          nullptr, nullptr,
-                                          planes.data, p.h_mean, p.h_var};
+        AffineProblem projection = {rows, p.hidden, p.width, p.projection_rho, 0.f, {}, new_mean, new_var, p.projection};
+        projection.planes = planes.data, projection.out_mean = p.last_h_mean, projection.out_var = p.last_h_var;
         compute_planes(projection, operands.data, team);
         finish_planes(projection, team);
         team.wait();
       }
-      if (p.out_mean == p.h_mean) continue;  // a single step's output is its state
       // The next write to h comes after the next step's barriers.
       const Range part = team.share(rows * p.width);
       const Index to = offset * p.width + part.begin, bytes = (part.end - part.begin) * sizeof(float);
-      std::memcpy(floats(p.out_mean) + to, floats(p.h_mean) + part.begin, bytes);
-      std::memcpy(p.out_var + to, p.h_var + part.begin, bytes);
+      std::memcpy(floats(p.out_mean) + to, floats(p.last_h_mean) + part.begin, bytes);
+      std::memcpy(p.out_var + to, p.last_h_var + part.begin, bytes);
+    }
+  });
+}
+
+void lstm_backward(const LstmBackwardProblem& p, const Placement& placement) {
+  run_team(placement, 256. * p.rows * p.hidden, [&](Team team) {
+    const Index vectors = blocks_of(p.hidden, kLanes), plane = p.total * 4 * p.hidden;
+    const Range range = team.share(p.rows * vectors);
+    for (Index task = range.begin; task < range.end; ++task) {
+      const Index row = task / vectors, unit = task % vectors * kLanes, left = p.hidden - unit;
+      const Index at = row * p.hidden + unit, first_gate = (p.offset + row) * 4 * p.hidden + unit;
+      const auto read = [&](Array mean, const float* var, Index i) {
+        return Gaussian{mean.data ? load(floats(mean.data) + i, left) : Real{}, var ? load(var + i, left) : Real{}};
+      };
+      Gaussian gates[4];
+      for (Index i = 0, gate = first_gate; i < 4; ++i, gate += p.hidden) {
+        const Planes joint = load_planes(p.from_x + gate, plane, left) + load_planes(p.from_h + gate, plane, left);
+        gates[i] = joint.moments(p.rho);
+        store(p.to_gates + 2 * plane + gate, joint.spread, left);
+      }
+      const Gaussian by_h =
+          read(p.grad_out_mean, p.grad_out_var, p.offset * p.hidden + at) + read(p.grad_h_mean, p.grad_h_var, at);
+      const Gaussian to_c =
+          lstm_update_backward(p.gate, gates, read(p.c_mean, p.c_var, at), by_h, read(p.grad_c_mean, p.grad_c_var, at));
+      for (Index i = 0, gate = first_gate; i < 4; ++i, gate += p.hidden)
+        store(p.to_gates + gate, gates[i].mean, left), store(p.to_gates + plane + gate, gates[i].var, left);
+      store(floats(p.to_c_mean.data) + at, to_c.mean, left);
+      store(p.to_c_var + at, to_c.var, left);
     }
   });
 }

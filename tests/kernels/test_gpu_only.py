@@ -38,6 +38,28 @@ def test_side_stream_and_graph_capture():
 
 
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("how", ["captured", "compiled"])
+@pytest.mark.parametrize("converted", [False, True])
+@torch.no_grad()
+def test_a_graph_sees_a_later_change_of_rho(how, converted, monkeypatch):
+    monkeypatch.setattr("vpkernels._ops.dispatch._choice.forced", None)
+    layer = vp.nn.Linear(16, 8, rho=0.1, dropout=0.2, device="cuda").eval()
+    model, x = vp.convert(layer) if converted else layer, torch.randn(4, 16, device="cuda")
+    compiled, graph = torch.compile(model, mode="reduce-overhead"), torch.cuda.CUDAGraph()
+    for _ in range(3):
+        (compiled if how == "compiled" else model)(x)
+    if how == "captured":
+        with torch.cuda.graph(graph):
+            out = model(x)
+    if converted:
+        model.rho["weight"] = 0.7
+    else:
+        layer.rho = 0.7
+    out = compiled(x) if how == "compiled" else graph.replay() or out
+    assert_near(out, in_float64(vf.linear, x, layer.weight, layer.bias, rho=0.7, dropout=0.2), 1e-4)
+
+
+@pytest.mark.usefixtures("gpu")
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_the_current_one():
     x, weight = random_moments(4, 16, device="cuda:1"), torch.randn(8, 16, device="cuda:1")
@@ -62,8 +84,8 @@ def test_tf32_only_where_it_is_allowed():
     x, weight = random_moments(70, 256, device="cuda"), torch.randn(130, 256, device="cuda")
     expected = in_float64(vf.linear, x, weight, rho=0.1)
     assert_near(vf.linear(x, weight, rho=0.1), expected, 1e-5)
-    torch.set_float32_matmul_precision("high")
+    torch.backends.fp32_precision = "tf32"
     try:
         assert_near(vf.linear(x, weight, rho=0.1), expected, 5e-3)
     finally:
-        torch.set_float32_matmul_precision("highest")
+        torch.backends.fp32_precision = "none"

@@ -8,7 +8,6 @@ from truth import assert_near, assert_same, in_float64, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
-from vpkernels._ops import dispatch
 
 
 def layer(outputs, inputs, device, dtype=torch.float32):
@@ -130,11 +129,7 @@ def test_gaussian_weights_and_their_gradients(device, rows):
 
     noise = [0.05 * t.square() for t in layer(6, 19, device)]
     tensors = *random_moments(rows, 19, device=device), *layer(6, 19, device), *noise
-    if dispatch._choice.forced == "cuda":
-        with pytest.raises(RuntimeError, match="cuda backend has no gaussian_linear kernel"):
-            run(*tensors)
-    else:
-        assert_near(run(*tensors), in_float64(run, *tensors), 2e-4)
+    assert_near(run(*tensors), in_float64(run, *tensors), 2e-4)
 
 
 @pytest.mark.parametrize("rows", [3, 9, 170])

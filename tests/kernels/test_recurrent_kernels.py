@@ -42,10 +42,12 @@ def test_one_step_matches_sampling_with_untied_masks(device):
 
 @pytest.mark.parametrize(("batch", "hidden"), [(0, 4), (1, 1), (3, 7), (18, 8)])
 @pytest.mark.parametrize("approx", ["exact", "probit", "taylor"])
-def test_step_and_its_gradients_match_float64(device, batch, hidden, approx):
+@pytest.mark.parametrize("learns_rho", [False, True])
+def test_step_and_its_gradients_match_float64(device, batch, hidden, approx, learns_rho):
     def run(*tensors):
         x, h, c = (vp.Moments(*[t.requires_grad_() for t in tensors[i : i + 2]]) for i in (0, 2, 4))
-        *weights, rho = (t.requires_grad_() for t in tensors[6:])
+        weights, rho = [t.requires_grad_() for t in tensors[6:-1]], tensors[-1]
+        tensors = tensors if rho.requires_grad_(learns_rho).requires_grad else tensors[:-1]
         h, c = vf.lstm_cell(x, (h, c), *weights, **{**NOISE, "rho": rho}, approx=approx)
         return h, c, *torch.autograd.grad((h.mean + 2 * h.var + c.mean * c.var).sum(), tensors)
 

@@ -42,9 +42,12 @@ def test_opcheck_of_every_compiled_op(device):
             OPS.recurrent_backward,
             (constants(sequence), [True] * 10 + [False] * 3, upstream, None, *settings),
         ),
+        (
+            OPS.recurrent_backward,
+            (constants(sequence), [True] * 10 + [False, True, False], upstream, None, *settings),
+        ),
+        (OPS.max_pool, (*x, torch.tensor([[0, 1], [2, -1]], device=device), backend)),
     ]
-    if backend == "cpu":
-        checks.append((OPS.max_pool, (*x, torch.tensor([[0, 1], [2, -1]]), backend)))
     for op, arguments in checks:
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
 

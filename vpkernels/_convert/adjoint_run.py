@@ -17,7 +17,8 @@ from .._backends.reference.pooling import fold_taps, gather_taps
 from .._moments import Moments, Pair, widen, zero_var
 from .._ops.dispatch import backend
 from ..functional._checks import pair
-from .covariance import SharedUse, Site, output_covariance
+from .covariance import output_covariance
+from .gradients import Graph, Injection, SharedUse
 from .rules.table import Rule, name_of
 from .run import Run
 from .structure import map_leaves, moments_in
@@ -100,7 +101,7 @@ class AdjointRun(Run):
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings[:-3])
         self.batch_dim, self.max_outputs, self.full_covariance = settings[-3:]
-        self.sites: list[Site | SharedUse] = []
+        self.sites: list[Injection | SharedUse] = []
 
     def execute(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         with torch.inference_mode(False), torch.no_grad():
@@ -166,7 +167,10 @@ class AdjointRun(Run):
     def _adjoint_moments(self, y: Any) -> Any:
         if not isinstance(y, Moments):
             return y
-        spread = output_covariance(self._rows(y.mean), self.sites, self.full_covariance)
+        dtypes = {y.mean.dtype, *(site.tensor.dtype for site in self.sites)}
+        spread = output_covariance(
+            Graph(self._rows(y.mean), dtypes), self.sites, self.full_covariance
+        )
         if self.full_covariance:
             return spread
         layout = y.mean.movedim(self.batch_dim, 0) if y.mean.dim() > 1 else y.mean
@@ -212,7 +216,7 @@ class AdjointRun(Run):
 
     def add_noise(self, x: Moments, fresh_var: Tensor) -> Moments:
         mean = self._own_node(x.mean)
-        self.sites.append(Site(mean, fresh_var.detach().sqrt()))
+        self.sites.append(Injection(mean, fresh_var.detach().sqrt()))
         return Moments(mean, x.var.detach())
 
     def dropout(self, x: Any, p: float, mask_shape: Sequence[int] | None) -> Uncertain:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.reference.affine import Rho
-from .._options import Approx, rule_for
+from .._options import Approx, activation_for
 from ..nn._base import HasRho, Switchable
 from ..nn._recurrent import adopt
 from .adjoint_run import AdjointRun
@@ -85,7 +85,8 @@ class Converted(Switchable):
     ) -> tuple[Any, Run]:
         net = self.net
         if rhos is None:
-            rhos = self.rho.tensors if torch.compiler.is_compiling() else self.rho.numbers
+            in_graph = torch.compiler.is_compiling() or torch.cuda.is_initialized()
+            rhos = self.rho.tensors if in_graph else self.rho.numbers
         settings: Any = net.forward, rhos, self.approx, observer
         if self.method == "adjoint":
             run: Run = AdjointRun(*settings, self._batch_dim, self._max_outputs, full_covariance)
@@ -158,7 +159,7 @@ def convert(
     batch_dim: the outputs' batch axis, for the adjoint method.
     max_outputs: the most values per row that the adjoint method takes on.
     """
-    rule_for(None, approx)
+    activation_for(None, approx)
     if method not in ("forward", "adjoint"):
         raise ValueError(f'method must be "forward" or "adjoint", got {method!r}')
     with torch.inference_mode(False):

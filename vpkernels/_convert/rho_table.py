@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._ops.rho import hand_over
 from ..nn._base import stored_rho
 
 FORMAT_VERSION = 1
@@ -22,7 +23,9 @@ class RhoTable(nn.Module):
         super().__init__()
         self._default = stored_rho(default).item()
         self.tensors = {site: stored_rho(default) for site in sites}
-        self.numbers = dict.fromkeys(self.tensors, self._default)  # eager calls read these
+        self.numbers = dict.fromkeys(
+            self.tensors, self._default
+        )  # eager calls on the CPU read these
         self._set_sites: list[str] = []
 
     @property
@@ -33,7 +36,10 @@ class RhoTable(nn.Module):
     def default(self, rho: float) -> None:
         self._default = stored_rho(rho).item()
         for site in self.tensors.keys() - self._set_sites:
-            self.tensors[site], self.numbers[site] = stored_rho(rho), self._default
+            self._store(site, stored_rho(rho))
+
+    def _store(self, site: str, rho: Tensor) -> None:
+        self.tensors[site], self.numbers[site] = hand_over(self.tensors[site], rho), rho.item()
 
     def reset(self, default: float = 0.0) -> None:
         """Forget the sites' own values."""
@@ -52,8 +58,7 @@ class RhoTable(nn.Module):
 
     def __setitem__(self, site: str, rho: float | Tensor) -> None:
         self._check(site)
-        self.tensors[site] = stored_rho(rho, f"rho of {site!r}")
-        self.numbers[site] = self.tensors[site].item()
+        self._store(site, stored_rho(rho, f"rho of {site!r}"))
         if site not in self._set_sites:
             self._set_sites.append(site)
 

@@ -14,8 +14,9 @@ from .. import functional as vf
 from .. import scores
 from .._convert.structure import map_leaves, moments_in
 from .._moments import Moments, widen
+from .._seeding import seeded
 from ..functional._checks import non_negative
-from .monte_carlo import Sampler, as_call, check_samples, sample_moments, seeded
+from .monte_carlo import Sampler, as_call, check_samples, sample_moments
 from .std_error import log_std_ratio
 from .subject import Subject
 
@@ -98,7 +99,11 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
 
 @torch.no_grad()
 def _fit_likelihood(subject: Subject, batches: Iterator[_Batch], noise_var: float | None) -> float:
-    sites, totals, count = subject.rhos(), torch.zeros(len(_CANDIDATES), dtype=torch.float64), 0
+    sites, totals, count = (
+        subject.rhos(),
+        torch.zeros(len(_CANDIDATES), dtype=torch.float64, device="cpu"),
+        0,
+    )
     for batch in batches:
         count += 1
         for index, rho in enumerate(_CANDIDATES):
@@ -128,11 +133,11 @@ class _StdObjective:
             yield torch.cat([ratio.flatten() for ratio in ratios]).square()
 
     def __call__(self, sites: list[str], rhos: Tensor, gradient: bool) -> tuple[float, Tensor]:
-        totals, rhos = torch.zeros(2 + len(sites), dtype=torch.float64), rhos.detach()
+        totals, rhos = torch.zeros(2 + len(sites), dtype=torch.float64, device="cpu"), rhos.detach()
         with torch.set_grad_enabled(gradient):
             values = [rho.clone().requires_grad_(gradient) for rho in rhos]
             for errors in self._errors(dict(zip(sites, values, strict=True))):
-                totals[:2] += torch.tensor([errors.sum().item(), len(errors)])
+                totals[:2] += totals.new_tensor([errors.sum().item(), len(errors)])
                 if errors.requires_grad and values:
                     grads = torch.autograd.grad(
                         errors.sum(), values, allow_unused=True, materialize_grads=True
@@ -149,13 +154,15 @@ def _fit_monte_carlo(
 ) -> dict[str, float]:
     objective = _StdObjective(subject, batches)
     every_site = list(objective.current)
-    loss, reach = objective(every_site, torch.full((len(every_site),), 1e-6).double(), True)
+    loss, reach = objective(
+        every_site, torch.full((len(every_site),), 1e-6, dtype=torch.float64, device="cpu"), True
+    )
     if loss == math.inf:
         raise ValueError("the model's variances are not finite on these batches")
     sites = [site for site, slope in zip(every_site, reach, strict=True) if slope != 0]
     if not sites:
         return {}
-    ones = torch.ones(len(sites), dtype=torch.float64)
+    ones = torch.ones(len(sites), dtype=torch.float64, device="cpu")
     tried = [(objective(sites, rho * ones, False)[0], rho * ones) for rho in _STARTS]
     # ρ spans five orders of magnitude, so take steps in its logit whose size ignores the slope's.
     logits = min(tried, key=lambda entry: entry[0])[1].logit()
@@ -167,7 +174,9 @@ def _fit_monte_carlo(
         logits.clamp_(-16, 10)
         if optimiser.state[logits]["step_size"].max() < 0.02:
             break
-    before = torch.tensor([objective.current[site] for site in sites], dtype=torch.float64)
+    before = torch.tensor(
+        [objective.current[site] for site in sites], dtype=torch.float64, device="cpu"
+    )
     tried += [(objective(sites, rhos, False)[0], rhos) for rhos in (before, 0 * ones)]
     return dict(zip(sites, min(tried, key=lambda entry: entry[0])[1].tolist(), strict=True))
 

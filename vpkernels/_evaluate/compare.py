@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._convert.model import convert
 from .._convert.structure import leaves, moments_in
 from .._moments import Moments, widen
+from .._seeding import accelerator_in_use, seeded
 from .monte_carlo import (
     RunningMoments,
     Sampler,
@@ -18,7 +19,6 @@ from .monte_carlo import (
     check_samples,
     copied,
     is_float_tensor,
-    seeded,
 )
 from .report import Agreement, Report
 from .std_error import log_std_ratio, variance_floor
@@ -35,8 +35,12 @@ def _watched(tensor: Tensor) -> Tensor:
     if tensor.numel() <= _WATCHED_ELEMENTS:
         return tensor.flatten().clone()
     # An irrational stride visits every channel and position about equally.
-    steps = torch.arange(_WATCHED_ELEMENTS, dtype=torch.float64) * (math.sqrt(5) - 1) / 2 % 1
-    return tensor.take((steps * tensor.numel()).long().to(tensor.device))
+    stride = int(tensor.numel() * (math.sqrt(5) - 1) / 2)
+    while math.gcd(stride, tensor.numel()) > 1:
+        stride += 1
+    return tensor.take(
+        torch.arange(_WATCHED_ELEMENTS, device=tensor.device) * stride % tensor.numel()
+    )
 
 
 def _pooled(halves: Halves) -> Moments:
@@ -73,8 +77,8 @@ def _seconds(call: Callable[[], Any]) -> float:
     for _ in range(3):
         start = time.perf_counter()
         call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if accelerator := accelerator_in_use():
+            accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
 

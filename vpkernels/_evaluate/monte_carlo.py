@@ -1,7 +1,7 @@
 """MC dropout: the sampled reference that propagation estimates."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .._convert.scope import Scope, active
 from .._convert.shadow import noisy_shadow, resolve_flags, shadow
 from .._convert.structure import leaves, map_leaves
 from .._moments import Moments, var_dtype, widen
+from .._seeding import seeded
 from ..functional._checks import pair
 
 
@@ -32,20 +33,6 @@ def copied(value: Any) -> Any:
 def _drawn(value: Moments) -> Tensor:
     mean, var = pair(value)
     return (mean + var.sqrt() * torch.randn_like(var)).to(mean.dtype)
-
-
-@contextlib.contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """With a seed, the caller's random state is put back afterwards."""
-    if seed is None:
-        yield
-        return
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(seed)
-        for index in devices:
-            torch.cuda.default_generators[index].manual_seed(seed)
-        yield
 
 
 class Sampler(TorchFunctionMode):

@@ -7,25 +7,27 @@ from torch import Tensor
 
 from .._backends.reference import activations as reference
 from .._moments import Pair
-from .._options import CUBATURE, Rule
+from .._options import CUBATURE, Activation
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, kernels
+from .dispatch import choose, is_direct, load
 
 
-def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
-    name = "reference" if rule[1] == CUBATURE else choose("activation", mean)
+def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
+    name = "reference" if activation.approx == CUBATURE else choose(mean)
     if name == "reference":
-        return reference.activate(mean, var, rule)
+        return reference.activate(mean, var, activation)
     if is_direct(mean, var):
-        return kernels(name).activate(mean, var, rule)
-    return activation_op(mean, var, *rule, name)
+        return load(name).activate(mean, var, activation)
+    return activation_op(mean, var, *activation, name)
 
 
 @torch.library.custom_op("vpkernels::activation", mutates_args=())
 def activation_op(
     mean: Tensor, var: Tensor, function: int, approx: int, probit_scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    return kernels(backend).activate(mean.contiguous(), var, (function, approx, probit_scale))
+    return load(backend).activate(
+        mean.contiguous(), var, Activation(function, approx, probit_scale)
+    )
 
 
 @torch.library.custom_op("vpkernels::activation_backward", mutates_args=())
@@ -39,8 +41,8 @@ def activation_backward(
     probit_scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    rule = function, approx, probit_scale
-    return kernels(backend).activate(mean.contiguous(), var, rule, grad_mean, grad_var)
+    activation = Activation(function, approx, probit_scale)
+    return load(backend).activate(mean.contiguous(), var, activation, grad_mean, grad_var)
 
 
 def _same_shapes(mean: Tensor, var: Tensor, *_: Any) -> Pair:
@@ -56,7 +58,7 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     unused = (None,) * len(ctx.options)
     if torch.is_grad_enabled():  # a double backward follows
         return *gradients_of(
-            lambda mean, var: reference.activate(mean, var, ctx.options[:3]),
+            lambda mean, var: reference.activate(mean, var, Activation(*ctx.options[:3])),
             ctx.saved_tensors,
             ctx.needs_input_grad,
             grads,

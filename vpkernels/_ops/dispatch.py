@@ -1,4 +1,4 @@
-"""Which backend serves which op, device and dtype."""
+"""Which backend serves which device and dtype."""
 
 import contextlib
 import functools
@@ -7,40 +7,32 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backends import native
-from .._backends.kernels import Kernels
-
-
-class Support(NamedTuple):
-    device: str
-    ops: tuple[str, ...]
-    automatic: bool  # chosen without being asked for
-
+from .._backends.backend import Backend
+from .._backends.problems import ActivationProblem
+from .._backends.race import RacingBackend
+from .._backends.trials import Trial
+from .._compat import checkpoint_frame, has_dispatch_mode, is_transformed
+from .._options import EXACT, RELU, Activation
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_CORE = ("activation", "linear", "recurrent")
-SUPPORT = {
-    "cpu": Support("cpu", (*_CORE, "gaussian_linear", "max_pool"), True),
-    "triton": Support(
-        "cpu" if _INTERPRETED else "cuda", (*_CORE, "gaussian_linear"), not _INTERPRETED
-    ),
-    # Becomes automatic only at sizes where it has been measured to beat Triton on a GPU.
-    "cuda": Support("cuda", _CORE, False),
-}
-# Ops that are plain torch, without complaint, on a forced backend that has no kernel for them.
-_OPTIONAL_OPS = ("max_pool",)
+DEVICES = {"cpu": "cpu", "triton": "cpu" if _INTERPRETED else "cuda", "cuda": "cuda"}
+"""Where each backend's tensors are."""
+RACE = "race"
+"""The default on a GPU: that device's backends together. Each backend's `routes` go by size."""
 
 
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.forced: str | None = None
+        self.frame: Any = None  # the checkpoint within which it was forced
 
 
 _choice = _Choice()
@@ -53,35 +45,62 @@ def why_missing(name: str) -> str | None:
     if name == "triton":
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed"
-    elif native.extension is None:
+    elif name != RACE and native.extension is None:
         return f"the C++ extension is not built ({native.import_error})"
     elif name == "cuda" and native.extension.cuda is None:
         return "the extension was built without nvcc"
-    if SUPPORT[name].device == "cuda":
-        if not torch.cuda.is_available() or torch.version.cuda is None:
-            return "torch sees no NVIDIA GPU"
-        if torch.cuda.get_device_capability() < (8, 0):
-            return "the GPU is older than compute capability 8.0"
+    needs_gpu = name == RACE or DEVICES[name] == "cuda"
+    if needs_gpu and (not torch.cuda.is_available() or torch.version.cuda is None):
+        return "torch sees no NVIDIA GPU"
     return None
+
+
+@functools.cache
+def _why_broken(name: str, device: torch.device) -> str | None:
+    try:
+        x = torch.empty(64, dtype=torch.float32, device=device)
+        problem = ActivationProblem(64, Activation(RELU, EXACT, 0.0), x, x, None, None, x, x)
+        Trial(problem).check(load(name).solve)
+    except Exception as error:
+        return f"its self-check fails on {device} ({type(error).__name__}: {str(error).strip()})"
+    return None
+
+
+def why_unusable(name: str) -> str | None:
+    """Also tries a kernel: the GPU or its driver may be too old, or Triton lack a compiler."""
+    if (reason := why_missing(name)) or DEVICES.get(name) != "cuda":
+        return reason
+    return _why_broken(name, torch.device("cuda", torch.cuda.current_device()))
 
 
 def available_backends() -> list[str]:
     """The backends that can run here. `vpkernels info` says why any other cannot."""
-    return [name for name in ("reference", *SUPPORT) if why_missing(name) is None]
+    return [name for name in ("reference", *DEVICES) if why_unusable(name) is None]
 
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
     """Force "reference", "cpu", "triton" or "cuda" for the calls that this thread makes."""
-    if name != "reference" and name not in SUPPORT:
-        raise ValueError(f"backend must be one of {['reference', *SUPPORT]}, got {name!r}")
+    if name != "reference" and name not in DEVICES:
+        raise ValueError(f"backend must be one of {['reference', *DEVICES]}, got {name!r}")
     if reason := _why_missing_traced(name):
         raise RuntimeError(f"the {name} backend is not available: {reason}")
-    previous, _choice.forced = _choice.forced, name
+    previous = _choice.forced, _choice.frame
     try:
+        _choice.forced = name
+        if not torch.compiler.is_compiling():
+            _choice.frame = checkpoint_frame()
         yield
     finally:
-        _choice.forced = previous
+        _choice.forced, _choice.frame = previous
+
+
+def _keep_for_recomputation(name: str) -> None:
+    """A checkpoint runs again during backward: on another thread, or after the choice has ended."""
+    frame = checkpoint_frame()
+    if frame is not None and frame is not _choice.frame and not hasattr(frame, "vpkernels_backend"):
+        frame.vpkernels_backend = name
+        frame.recompute_fn = backend(name)(frame.recompute_fn)
 
 
 @torch.compiler.assume_constant_result
@@ -91,12 +110,12 @@ def _why_missing_traced(name: str) -> str | None:
 
 @functools.cache
 def _automatic(device: str) -> str:
-    for name, support in SUPPORT.items():
-        if support.automatic and support.device == device:
-            reason = why_missing(name)
-            if reason is None:
-                return name
-            warnings.warn(f"vpkernels runs on its slower reference: {reason}", stacklevel=1)
+    candidates = [name for name in DEVICES if DEVICES[name] == device]
+    if any(why_missing(name) is None for name in candidates[: 1 if device == "cpu" else None]):
+        return "cpu" if device == "cpu" else RACE
+    if candidates:
+        reason = why_missing(candidates[0])
+        warnings.warn(f"vpkernels runs on its slower reference: {reason}", stacklevel=1)
     return "reference"
 
 
@@ -105,34 +124,19 @@ def automatic(device: str) -> str:
     return _automatic(device)
 
 
-def is_transformed() -> bool:
-    """Whether something is recording or transforming torch calls in a way no kernel supports."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or (
-            torch.onnx.is_in_onnx_export()
-            if torch.compiler.is_compiling()
-            else torch._C._is_tracing()
-        )
-    )
-
-
-def choose(op: str, like: Tensor) -> str:
+def choose(like: Tensor) -> str:
     forced = _choice.forced
-    device = "cpu" if like.is_cpu else like.device.type
+    device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else like.device.type
     if forced is None:
         name = automatic(device)
-        if name == "reference" or like.dtype not in _FUSED_DTYPES or is_transformed():
-            return "reference"
-        return name if op in SUPPORT[name].ops else "reference"
-    if forced == "reference" or (op in _OPTIONAL_OPS and op not in SUPPORT[forced].ops):
-        return "reference"
-    if op not in SUPPORT[forced].ops:
-        raise RuntimeError(f"the {forced} backend has no {op} kernel")
-    if device != SUPPORT[forced].device:
+        return "reference" if like.dtype not in _FUSED_DTYPES or is_transformed() else name
+    if not torch.compiler.is_compiling():
+        _keep_for_recomputation(forced)
+    if forced == "reference":
+        return forced
+    if device != DEVICES[forced]:
         raise RuntimeError(
-            f"the {forced} backend takes tensors on {SUPPORT[forced].device}, got {like.device}"
+            f"the {forced} backend takes tensors on {DEVICES[forced]}, got {like.device}"
         )
     if like.dtype not in _FUSED_DTYPES:
         raise RuntimeError(f"the {forced} backend has no kernels for {like.dtype}")
@@ -143,24 +147,27 @@ def choose(op: str, like: Tensor) -> str:
     return forced
 
 
-def _load(name: str) -> Kernels:
+def _make(name: str) -> Backend:
+    if name == RACE:
+        members = [n for n in DEVICES if DEVICES[n] == "cuda" and why_missing(n) is None]
+        return RacingBackend({member: load(member) for member in members})
     if name == "triton":
-        from .._backends.triton.launch import TritonKernels
+        from .._backends.triton.launch import TritonBackend
 
-        return TritonKernels()
+        return TritonBackend()
     if name == "cuda":
-        return native.CudaKernels(native.extension.cuda)
-    return native.CpuKernels(native.extension.instruction_sets[instruction_set()])
+        return native.CudaBackend(native.extension.cuda)
+    return native.CpuBackend(native.extension.instruction_sets[instruction_set()])
 
 
-loaded: dict[str, Kernels] = {}
+loaded: dict[str, Backend] = {}
 
 
-def kernels(name: str) -> Kernels:
+def load(name: str) -> Backend:
     if name not in loaded:
         if reason := why_missing(name):  # an exported program names the backend it was made for
             raise RuntimeError(f"the {name} backend is not available: {reason}")
-        loaded[name] = _load(name)
+        loaded[name] = _make(name)
     return loaded[name]
 
 
@@ -171,7 +178,7 @@ def instruction_set() -> str:
 
 def is_direct(*values: Any) -> bool:
     """Whether a kernel may be called without the dispatcher, which costs more than a small op."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or has_dispatch_mode():
         return False
     recording = torch.is_grad_enabled()
     for value in values:

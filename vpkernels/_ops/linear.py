@@ -8,11 +8,12 @@ from torch import Tensor
 from .._backends.reference import affine as reference
 from .._backends.reference.affine import Rho
 from .._moments import Pair, widen
-from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Rule
+from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Activation
 from .activation import activate, activation_backward
 from .affine_backward import affine_backward
-from .autograd import gradients_of, rho_tensor, rho_value
-from .dispatch import choose, is_direct, kernels
+from .autograd import gradients_of
+from .dispatch import choose, is_direct, load
+from .rho import kernel_rho, rho_tensor
 
 
 def linear(
@@ -24,19 +25,19 @@ def linear(
     bias_var: Tensor | None,
     rho: Rho,
     dropout: float,
-    rule: Rule,
+    activation: Activation,
 ) -> Pair:
     tensors = mean, var, weight, bias, weight_var, bias_var
-    name = choose("linear" if weight_var is None and bias_var is None else "gaussian_linear", mean)
+    name = choose(mean)
     if name == "reference":
-        return reference.linear(*tensors, rho, dropout, rule)
-    if rule[1] == CUBATURE:
+        return reference.linear(*tensors, rho, dropout, activation)
+    if activation.approx == CUBATURE:
         pair = linear(*tensors, rho, dropout, NO_ACTIVATION)
-        return activate(*pair, rule)
+        return activate(*pair, activation)
     if isinstance(rho, float) and is_direct(*tensors):
-        return kernels(name).linear(*tensors, rho, dropout, rule)
+        return load(name).linear(*tensors, rho, dropout, activation)
     keep = torch.is_grad_enabled()
-    return _forward(*tensors, rho_tensor(rho), dropout, *rule, keep, name)[:2]
+    return _forward(*tensors, rho_tensor(rho), dropout, *activation, keep, name)[:2]
 
 
 def _empty_planes(mean: Tensor, weight: Tensor, keep: bool) -> Tensor:
@@ -61,16 +62,16 @@ def _forward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     planes = _empty_planes(mean, weight, keep_planes)
-    out = kernels(backend).linear(
+    out = load(backend).linear(
         mean,
         var,
         weight,
         bias,
         weight_var,
         bias_var,
-        rho_value(rho),
+        kernel_rho(rho, mean),
         dropout,
-        (function, approx, probit_scale),
+        Activation(function, approx, probit_scale),
         planes if keep_planes else None,
     )
     return *out, planes
@@ -84,7 +85,8 @@ def _(mean: Tensor, var: Tensor | None, weight: Tensor, *rest: Any) -> tuple[Ten
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dropout, ctx.rule, (ctx.has_planes, ctx.backend) = inputs[7], inputs[8:11], inputs[11:]
+    ctx.dropout, ctx.activation = inputs[7], Activation(*inputs[8:11])
+    ctx.has_planes, ctx.backend = inputs[11:]
     ctx.save_for_backward(*inputs[:7], output[2])
     ctx.mark_non_differentiable(output[2])
 
@@ -96,15 +98,15 @@ def _backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor, _: Tensor) -> tuple
     # The planes are constants to autograd, so a double backward starts again from the inputs.
     if torch.is_grad_enabled() or not ctx.has_planes:
         return *gradients_of(
-            lambda *tensors: reference.linear(*tensors, ctx.dropout, ctx.rule),  # type: ignore[call-arg]
+            lambda *tensors: reference.linear(*tensors, ctx.dropout, ctx.activation),  # type: ignore[call-arg]
             inputs,
             needed,
             (grad_mean, grad_var),
         ), *unused
-    if ctx.rule[0] != IDENTITY:
+    if ctx.activation.function != IDENTITY:
         pre_activation = reference.Planes(*planes).moments(inputs[6])
         grad_mean, grad_var = activation_backward(
-            *pre_activation, widen(grad_mean), grad_var, *ctx.rule, ctx.backend
+            *pre_activation, widen(grad_mean), grad_var, *ctx.activation, ctx.backend
         )
     mean, var, weight, _, weight_var, _, rho = inputs
     upstream = planes[2], grad_mean, grad_var

@@ -1,30 +1,29 @@
 """Max pooling over a table of windows. Only the forward pass has a kernel."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.native import CpuKernels
 from .._backends.reference import pooling as reference
 from .._moments import Pair
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, kernels
+from .dispatch import choose, is_direct, load
 
 
 def max_pool(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
     """(maps, inputs) to (maps, outputs), by `windows` of shape (taps, outputs)."""
-    name = choose("max_pool", mean)
+    name = choose(mean)
     if name == "reference":
         return reference.max_pool(mean, var, windows)
     if is_direct(mean, var):
-        return cast(CpuKernels, kernels(name)).max_pool(mean, var, windows)
+        return load(name).max_pool(mean, var, windows)
     return _forward(mean, var, windows, name)
 
 
 @torch.library.custom_op("vpkernels::max_pool", mutates_args=())
 def _forward(mean: Tensor, var: Tensor, windows: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    return cast(CpuKernels, kernels(backend)).max_pool(mean, var, windows)
+    return load(backend).max_pool(mean, var, windows)
 
 
 @_forward.register_fake

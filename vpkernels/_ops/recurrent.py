@@ -1,7 +1,7 @@
 """A whole recurrent layer as one op, so that torch.compile never sees the time loop.
 
-The forward pass keeps nothing but its inputs. The backward pass runs the steps again, on the
-backend's activation kernels and the vendor's GEMM.
+The forward pass keeps nothing but its inputs. The backward pass runs the steps again: on an LSTM's
+own kernels, or else under autograd, on the backend's activation kernels and the vendor's GEMM.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.lstm_backward import lstm_backward
 from .._backends.reference import recurrent as reference
 from .._backends.reference.recurrent import Layer, State
+from .._compat import autograd_inside_op
 from .._moments import Pair
-from .._options import CUBATURE
+from .._options import CUBATURE, LSTM
 from .activation import activation_op
-from .autograd import autograd_inside_op, gradients_of, rho_tensor, rho_value
-from .dispatch import choose, is_direct, kernels
+from .autograd import gradients_of
+from .dispatch import choose, is_direct, load
+from .rho import kernel_rho, rho_tensor
 
 _TENSORS = 13  # mean, var, the state's four, five weights and biases, and two ρ
 
@@ -25,13 +28,12 @@ def run_layer(
     layer: Layer, mean: Tensor, var: Tensor | None, batch_sizes: Tensor | None, state: State
 ) -> tuple[Pair, State]:
     """`mean` is (rows, inputs), step after step. Without `batch_sizes` every step is full."""
-    name = "reference" if layer.approx == CUBATURE else choose("recurrent", mean)
+    name = "reference" if layer.approx == CUBATURE else choose(mean)
     if name == "reference" or mean.shape[0] == 0:
         return reference.run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
-    if isinstance(layer.rho, float) and is_direct(
-        mean, var, *state, *layer[:5], layer.projection_rho
-    ):
-        return kernels(name).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    are_numbers = isinstance(layer.rho, float) and isinstance(layer.projection_rho, float)
+    if are_numbers and is_direct(mean, var, *state, *layer[:5]):
+        return load(name).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
     rhos = rho_tensor(layer.rho), rho_tensor(layer.projection_rho)
     out = _forward(mean, var, *state, *layer[:5], *rhos, batch_sizes, *layer[7:], name)
     return (out[0], out[1]), State(*out[2:])
@@ -68,16 +70,14 @@ def _forward(
     probit_scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    weights, rhos = (w_ih, w_hh, b_ih, b_hh, w_hr), (rho_value(rho), rho_value(projection_rho))
+    weights = w_ih, w_hh, b_ih, b_hh, w_hr
+    rhos = kernel_rho(rho, mean), kernel_rho(projection_rho, mean)
     layer = Layer(
         *weights, *rhos, cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
     )
     state = State(h_mean, h_var, c_mean, c_var)
-    out, last = kernels(backend).run_layer(
-        layer, mean, var, _sizes(batch_sizes, mean, state), state
-    )
-    # An op's outputs may not alias its inputs or each other.
-    return *out, *[t.clone() for t in last]  # type: ignore[return-value]
+    out, last = load(backend).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    return *out, *last
 
 
 @_forward.register_fake
@@ -91,7 +91,7 @@ def _(mean: Tensor, var: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _gradients(
-    tensors: Sequence[Any], needed: Sequence[bool], grads: Sequence[Tensor], options: Sequence[Any]
+    tensors: Sequence[Any], needed: Sequence[bool], grads: Sequence[Any], options: Sequence[Any]
 ) -> list[Tensor | None]:
     batch_sizes, *settings, backend = options
 
@@ -100,15 +100,15 @@ def _gradients(
         # A number lets the loop skip the third product where ρ = 0.
         rhos = [rho if needed[11 + i] else values[i] for i, rho in enumerate(rest[9:])]
         out, last = reference.run_layer(
-            Layer._make([*rest[4:9], *rhos, *settings]), mean, var, sizes, state, **activation
+            Layer._make([*rest[4:9], *rhos, *settings]), mean, var, sizes, state, **kernels
         )
         return *out, *last
 
-    values = [float(rho.detach()) for rho in tensors[11:]]
+    values = [kernel_rho(rho, tensors[0]) for rho in tensors[11:]]
     sizes = _sizes(batch_sizes, tensors[0], State(*tensors[2:6]))
-    activation: dict[str, Any] = {}
+    kernels: dict[str, Any] = {}
     if backend != "reference":
-        activation["act"] = lambda m, v, rule: activation_op(m, v, *rule, backend)
+        kernels["act"] = lambda m, v, activation: activation_op(m, v, *activation, backend)
     return gradients_of(run, tensors, needed, grads)
 
 
@@ -116,7 +116,7 @@ def _gradients(
 def _recurrent_backward(
     tensors: Sequence[Tensor | None],
     needed: Sequence[bool],
-    grads: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
     batch_sizes: Tensor | None,
     cell: int,
     reverse: bool,
@@ -127,8 +127,17 @@ def _recurrent_backward(
     backend: str,
 ) -> list[Tensor]:
     settings = cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
+    constants: list[Any] = [None if t is None else t.detach() for t in tensors]
+    if cell == LSTM and tensors[10] is None and not any(needed[11:]):  # no projection, a fixed ρ
+        mean, var, *rest = constants
+        state, rho = State(*rest[:4]), kernel_rho(rest[9], mean)
+        layer, sizes = (
+            Layer._make([*rest[4:9], rho, 0.0, *settings]),
+            _sizes(batch_sizes, mean, state),
+        )
+        found = lstm_backward(load(backend), layer, (mean, var), sizes, state, grads, needed)
+        return [grad for grad in found if grad is not None]
     with autograd_inside_op(), torch.no_grad():
-        constants = [None if t is None else t.detach() for t in tensors]
         found = _gradients(constants, needed, grads, (batch_sizes, *settings, backend))
     return [g.clone(memory_format=torch.contiguous_format) for g in found if g is not None]
 
@@ -141,11 +150,14 @@ def _(tensors: Sequence[Tensor], needed: Sequence[bool], *_: Any) -> list[Tensor
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[: _TENSORS + 1])
     ctx.settings, ctx.backend = inputs[_TENSORS + 1 : -1], inputs[-1]
+    ctx.set_materialize_grads(False)  # a launch for each unused output
 
 
-def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     *tensors, batch_sizes = ctx.saved_tensors
     needed, unused = list(ctx.needs_input_grad[:_TENSORS]), (None,) * (len(ctx.settings) + 2)
+    if all(grad is None for grad in grads):
+        return (None,) * _TENSORS + unused
     if torch.is_grad_enabled():  # a double backward follows
         options = batch_sizes, *ctx.settings, "reference"
         return *_gradients(tensors, needed, grads, options), *unused

@@ -14,34 +14,35 @@ from torch import Tensor
 from .._backends.reference import smooth
 from .._backends.reference.activations import normal_cdf, normal_pdf, poison, two_point
 from .._backends.reference.smooth import Elementwise
+from .._compat import is_transformed
 from .._moments import Moments, Pair, from_op, widen
 from .._ops.activation import activate
-from .._ops.dispatch import is_direct, is_transformed
-from .._options import CUBATURE, EXACT, RELU, TAYLOR, Approx, rule_for
+from .._ops.dispatch import is_direct
+from .._options import CUBATURE, EXACT, RELU, TAYLOR, Activation, Approx, activation_for
 from ._checks import Value, pair
 
 _Exact = Callable[[Tensor, Tensor], Pair]
 
 
 def relu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
-    return from_op(activate(*pair(x), rule_for("relu", approx)))
+    return from_op(activate(*pair(x), activation_for("relu", approx)))
 
 
 def sigmoid(x: Value, *, approx: Approx = "exact") -> Moments:
-    return from_op(activate(*pair(x), rule_for("sigmoid", approx)))
+    return from_op(activate(*pair(x), activation_for("sigmoid", approx)))
 
 
 def tanh(x: Value, *, approx: Approx = "exact") -> Moments:
-    return from_op(activate(*pair(x), rule_for("tanh", approx)))
+    return from_op(activate(*pair(x), activation_for("tanh", approx)))
 
 
 def _relu(m: Tensor, v: Tensor) -> Pair:
-    return activate(m, v, (RELU, EXACT, 0.0))
+    return activate(m, v, Activation(RELU, EXACT, 0.0))
 
 
 def _apply(x: Value, approx: Approx, f: Elementwise, slope: Elementwise, exact: _Exact) -> Moments:
     mean, v = pair(x)
-    m, kind = poison(widen(mean), v), rule_for(None, approx)[1]
+    m, kind = poison(widen(mean), v), activation_for(None, approx).approx
     if kind == TAYLOR:
         m, v = f(m), torch.where(m.isnan(), m, slope(m).square() * v)
     elif kind == CUBATURE:

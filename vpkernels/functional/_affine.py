@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends.reference.affine import Rho, contract
 from .._moments import Moments, from_op, var_dtype, widen
 from .._ops import linear as ops
-from .._options import Approx, rule_for
+from .._options import Approx, activation_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, unpack
 
 Sizes = int | Sequence[int]
@@ -62,7 +62,7 @@ def linear(
     dropout = fraction(dropout, "dropout")
     if dropout == 1:
         mean, var, dropout = mean * 0, None if var is None else var * 0, 0.0
-    options = checked_rho(rho), dropout, rule_for(activation, approx)
+    options = checked_rho(rho, mean), dropout, activation_for(activation, approx)
     return from_op(ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
 
 
@@ -84,7 +84,7 @@ def _convolve(
         bias_var = _parameter_var(
             bias_var, "bias_var", (bias_var if bias is None else bias).shape, mean
         )
-    rho = checked_rho(rho)
+    rho = checked_rho(rho, mean)
 
     def apply(values: Tensor, kernel: Tensor, offset: Tensor | None) -> Tensor:
         return convolution(values, kernel, offset, *options)

@@ -21,7 +21,7 @@ Dims = int | tuple[int, ...] | list[int] | None
 
 def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
     """The variance is vₐ + v_b + 2ρ sₐ s_b, so here ρ is the correlation of the two."""
-    rho = checked_rho(rho)
+    rho = checked_rho(rho, unpack(b if isinstance(b, Moments) else a)[0])
     if not isinstance(a, Moments) or not isinstance(b, Moments):
         return b + a if isinstance(b, Moments) else Moments(*pair(a)) + b
     total = a + b
@@ -32,7 +32,7 @@ def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
 
 def sum(x: Value, dim: Dims = None, keepdim: bool = False, *, rho: Rho = 0.0) -> Moments:
     m, v = pair(x)
-    var = bounded(v, v.sum(dim, keepdim), lambda s: s.sum(dim, keepdim), checked_rho(rho))
+    var = bounded(v, v.sum(dim, keepdim), lambda s: s.sum(dim, keepdim), checked_rho(rho, m))
     return Moments(m.sum(dim, keepdim), var)
 
 
@@ -40,7 +40,7 @@ def mean(x: Value, dim: Dims = None, keepdim: bool = False, *, rho: Rho = 0.0) -
     m, v = pair(x)
     average = v.mean(dim, keepdim)
     count = v.numel() // max(average.numel(), 1)
-    var = bounded(v, average / count, lambda s: s.mean(dim, keepdim), checked_rho(rho))
+    var = bounded(v, average / count, lambda s: s.mean(dim, keepdim), checked_rho(rho, m))
     return Moments(m.mean(dim, keepdim), var)
 
 
@@ -48,7 +48,8 @@ def bilinear_moments(
     product: Callable[[Tensor, Tensor], Tensor], a: Value, b: Value, rho: Rho
 ) -> Moments:
     """`product` sums terms aᵢ bⱼ in which no element of an operand occurs twice."""
-    (a_mean, a_var), (b_mean, b_var), rho = unpack(a, "a"), unpack(b, "b"), checked_rho(rho)
+    (a_mean, a_var), (b_mean, b_var) = unpack(a, "a"), unpack(b, "b")
+    rho = checked_rho(rho, a_mean)
     if a_var is None and b_var is not None:
         return bilinear_moments(lambda left, right: product(right, left), b, a, rho)
     out, var = contract(lambda x, w, _: product(x, w), a_mean, a_var, b_mean, None, rho).moments(

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from .._backends.reference.affine import Rho, is_autocast
+from .._compat import is_capturing, is_transformed
 from .._moments import Moments, Pair, check_pair, var_dtype, zero_var
-from .._ops.dispatch import is_direct, is_transformed
+from .._ops.dispatch import is_direct
+from .._ops.rho import for_graphs
 
 Value = Tensor | Moments
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -55,16 +57,21 @@ def non_negative(value: float, name: str) -> float:
     return float(value)
 
 
-def checked_rho(rho: Rho) -> Rho:
-    """A number wherever the value can be read and needs no gradient; otherwise the tensor."""
+def checked_rho(rho: Rho, like: Tensor) -> Rho:
+    """A number wherever the value can be read and needs no gradient; otherwise a tensor."""
     if type(rho) is float or not isinstance(rho, Tensor):
         return fraction(rho, "rho")
     if rho.dim() != 0:
         raise ValueError(f"rho must be a number or a 0-d tensor, got shape {tuple(rho.shape)}")
     if rho.is_meta or is_transformed():
         return rho
+    if like.is_cuda and (torch.compiler.is_compiling() or (rho.is_cuda and is_capturing(like))):
+        # A graph may not read it back, so a bad value can only show as NaN.
+        rho = rho.to(like.device, torch.float32, non_blocking=True)
+        return torch.where((rho >= 0) & (rho <= 1), rho, torch.nan)
     if is_direct(rho):
-        return fraction(rho.item(), "rho")
+        value = fraction(rho.item(), "rho")
+        return for_graphs(rho, value, like) if like.is_cuda and rho.is_cpu else value
     if not torch.compiler.is_compiling() and is_direct(rho.detach()):
         fraction(rho.item(), "rho")
     return rho

@@ -33,7 +33,7 @@ def interpolate(
     out, dims, rho = (
         F.interpolate(mean, size, scale_factor, *options),
         mean.dim() - 2,
-        checked_rho(rho),
+        checked_rho(rho, mean),
     )
     if mode.startswith("nearest"):
         return Moments(out, F.interpolate(var, size, scale_factor, *options))

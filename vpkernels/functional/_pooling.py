@@ -12,7 +12,7 @@ from .._backends.reference.affine import Rho, bounded
 from .._backends.reference.pooling import gather_taps
 from .._moments import Moments, Pair
 from .._ops.max_pool import max_pool
-from .._options import TAYLOR, Approx, rule_for
+from .._options import TAYLOR, Approx, activation_for
 from ._affine import Sizes
 from ._checks import Value, checked_rho, pair
 from ._windows import Axis, adaptive_axis, adaptive_bounds, per_axis, sliding_axis, window_table
@@ -46,7 +46,7 @@ def _fold_windows(
     mean, var = pair(x)
     leading = mean.shape[: -len(axes)]
     flat = math.prod(leading), math.prod(mean.shape[-len(axes) :])
-    if rule_for(None, approx)[1] == TAYLOR:
+    if activation_for(None, approx).approx == TAYLOR:
         fold = _largest_mean
     m, v = (fold or max_pool)(mean.reshape(flat), var.reshape(flat), window_table(axes, mean))
     shape = *leading, *[axis[1] for axis in axes]
@@ -123,7 +123,7 @@ def _avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
             terms = (start + kernel).clamp_max(length) - start.clamp_min(0)
             weights = weights / _along(terms, axis)
         independent = twin(var, *options) * weights
-        out_var = bounded(var, independent, lambda s: twin(s, *options), checked_rho(rho))
+        out_var = bounded(var, independent, lambda s: twin(s, *options), checked_rho(rho, mean))
         return Moments(twin(mean, *options), out_var)
 
     return avg_pool
@@ -137,7 +137,7 @@ def _adaptive_avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., 
         for axis, length in enumerate(_spatial(x, dims), -dims):
             start, end = adaptive_bounds(length, independent.shape[axis], var.device)
             independent = independent / _along(end - start, axis)
-        out_var = bounded(var, independent, lambda s: twin(s, output_size), checked_rho(rho))
+        out_var = bounded(var, independent, lambda s: twin(s, output_size), checked_rho(rho, mean))
         return Moments(twin(mean, output_size), out_var)
 
     return adaptive_avg_pool

@@ -11,7 +11,7 @@ from .._backends.reference.affine import Rho
 from .._backends.reference.recurrent import Layer, State
 from .._moments import Moments, Pair, from_op, var_dtype
 from .._ops.recurrent import run_layer
-from .._options import GATE_COUNTS, GRU, LSTM, Approx, rule_for
+from .._options import GATE_COUNTS, GRU, LSTM, Approx, activation_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, pair, unpack
 
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -99,8 +99,9 @@ def recurrent_layer(
         cast[0], on_input = cast[0] * 0, 0.0
     if on_h == 1:
         cast[1], on_h = cast[1] * 0, 0.0
-    settings = checked_rho(rho), checked_rho(projection_rho), cell, reverse, on_input, on_h
-    layer = Layer._make((*cast, *settings, *rule_for(None, approx)[1:]))
+    rhos = checked_rho(rho, mean), checked_rho(projection_rho, mean)
+    settings = *rhos, cell, reverse, on_input, on_h
+    layer = Layer._make((*cast, *settings, *activation_for(None, approx)[1:]))
     out, last = run_layer(layer, mean, var, batch_sizes, state)
     return from_op(out), from_op(last[:2]), from_op(last[2:])
 

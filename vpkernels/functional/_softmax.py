@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._backends.reference.activations import poison
 from .._backends.reference.softmax import leads, normalise
 from .._moments import Moments, widen
-from .._options import TAYLOR, Approx, rule_for
+from .._options import TAYLOR, Approx, activation_for
 from ._activations import sigmoid, softplus
 from ._checks import Value, pair
 
@@ -20,7 +20,7 @@ def softmax_through(
     if mean.numel() == 0 or mean.dim() == 0 or mean.shape[dim] == 1:
         return Moments(mean.log_softmax(dim) if log else mean.softmax(dim), var * 0)
     m, v = poison(widen(mean), var).movedim(dim, -1), var.movedim(dim, -1)
-    lead = Moments(*leads(m, v, linearised=rule_for(None, approx)[1] == TAYLOR))
+    lead = Moments(*leads(m, v, linearised=activation_for(None, approx).approx == TAYLOR))
     if log:
         m, v = -(squash or softplus)(-lead, approx=approx)
     else:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._ops.dispatch import is_direct, is_transformed
+from .._compat import current_stream, is_capturing, is_transformed
+from .._ops.dispatch import is_direct
 
 Axis = tuple[int, int, int, int, int, int]
 """Input length, output length, kernel, stride, padding and dilation. Stride 0 is adaptive."""
@@ -62,12 +63,15 @@ def _build(axes: tuple[Axis, ...], device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(maxsize=32)
-def _cached(axes: tuple[Axis, ...], device: torch.device) -> Tensor:
+def _cached(axes: tuple[Axis, ...], device: torch.device, stream: int) -> Tensor:
     with torch.inference_mode(False):  # a later call may need to save the table for backward
         return _build(axes, device)
 
 
 def window_table(axes: Sequence[Axis], like: Tensor) -> Tensor:
     """(taps, outputs): positions within one flattened map, −1 for padding."""
-    eager = is_direct() and not is_transformed() and like.is_cpu
-    return (_cached if eager else _build)(tuple(axes), like.device)
+    # A captured graph would outlive the cache, and another stream might read a table too early.
+    if not is_direct(like.detach()) or is_transformed() or is_capturing(like):
+        return _build(tuple(axes), like.device)
+    stream = current_stream(like.get_device()) if like.is_cuda else 0
+    return _cached(tuple(axes), like.device, stream)

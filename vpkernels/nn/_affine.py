@@ -9,7 +9,7 @@ from torch import nn
 from .. import functional as vf
 from .._backends.reference.affine import Rho
 from .._moments import Moments
-from .._options import Approx, rule_for
+from .._options import Approx, activation_for
 from ..functional._checks import Value, fraction
 from ..functional._recurrent import rearranged
 from ._base import HasRho, Switchable
@@ -31,7 +31,7 @@ class Linear(Switchable, HasRho, nn.Linear):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        rule_for(activation, approx)
+        activation_for(activation, approx)
         self._set_rho(rho)
         self.dropout = None if dropout is None else fraction(dropout, "dropout")
         self.activation, self.approx = activation, approx

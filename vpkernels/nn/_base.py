@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.reference.affine import Rho
+from .._ops.rho import hand_over
 from ..functional._checks import fraction
 
 
@@ -59,8 +60,9 @@ class HasRho(nn.Module):
     rho: Tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "rho" and not isinstance(value, Tensor):
-            value = stored_rho(value)
+        if name == "rho":
+            value = value if isinstance(value, Tensor) else stored_rho(value)
+            hand_over(self.__dict__.get("rho"), value)
         super().__setattr__(name, value)
 
     def _set_rho(self, rho: Rho) -> None:

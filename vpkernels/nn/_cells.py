@@ -8,7 +8,7 @@ from torch import nn
 from .. import functional as vf
 from .._backends.reference.affine import Rho
 from .._moments import Moments
-from .._options import GRU, Approx, rule_for
+from .._options import GRU, Approx, activation_for
 from ..functional._checks import Value, fraction
 from ..functional._recurrent import lstm_state
 from ._base import HasRho, Switchable
@@ -20,7 +20,7 @@ class RecurrentOptions(Switchable, HasRho):
     def _set_options(
         self, rho: Rho, input_dropout: float | None, recurrent_dropout: float | None, approx: Approx
     ) -> None:
-        rule_for(None, approx)
+        activation_for(None, approx)
         self._set_rho(rho)
         self.approx = approx
         self.input_dropout, self.recurrent_dropout = (

@@ -123,7 +123,8 @@ def _sample_layer(stack: Stack, index: int, data: Tensor, x: Packed, sizes: list
         ones = weight.new_ones(x.batch, weight.shape[1])
         return [F.dropout(ones, p) for _ in range(0 if p == 0 else 1 if stack.tied else gates)]
 
-    sequence_of_row = torch.cat([torch.arange(size) for size in sizes]).to(w_ih.device)
+    sequence_of_row = torch.cat([torch.arange(size, device="cpu") for size in sizes])
+    sequence_of_row = sequence_of_row.to(w_ih.device, non_blocking=True)
     x_masks = [mask[sequence_of_row] for mask in draw(w_ih, stack.input_dropout)]
     h_masks = draw(w_hh, stack.recurrent_dropout)
     steps = list(_masked_linear(data, x_masks, w_ih, b_ih).split(sizes))
@@ -170,7 +171,9 @@ def certain_stack(stack: Stack, x: Packed, training: bool) -> Result:
         state = state, x.data.new_zeros(count, x.batch, hidden) if x.c is None else x.c
     flat = [weight for group in stack.weights for weight in group if weight is not None]
     layers = count // stack.directions
-    options = flat, b_ih is not None, layers, stack.dropout, training, stack.directions == 2
+    # cuDNN keeps what backward needs only when training, which without dropout changes nothing.
+    dropout, keeps = stack.dropout if training else 0.0, training or torch.is_grad_enabled()
+    options = flat, b_ih is not None, layers, dropout, keeps, stack.directions == 2
     kernel: Any = TORCH_KERNELS[stack.cell]
     if x.batch_sizes is not None:
         out, *last = kernel(x.data, x.batch_sizes, state, *options)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import functional as vf
 from .._moments import Moments
-from .._options import Approx, rule_for
+from .._options import Approx, activation_for
 from ..functional._checks import Value
 from ..functional._cubature import checked_order
 from ._affine import WithRho
@@ -40,7 +40,7 @@ class _Twin(nn.Module):
 class _Approximated(_Twin):
     def __init__(self, *args: Any, approx: Approx = "exact", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        rule_for(None, approx)
+        activation_for(None, approx)
         self.approx = approx
 
     def _options(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._moments import Pair, root, widen
-from ..._options import CUBATURE, IDENTITY, PROBIT, RELU, TANH, TAYLOR, Rule
+from ..._options import CUBATURE, IDENTITY, PROBIT, RELU, SIGMOID, TANH, TAYLOR, Activation
 
 _TAIL_CAP = 12.0
 _LARGEST = 1e37  # tanh doubles its argument, which may overflow
@@ -111,14 +111,15 @@ def poison(m: Tensor, v: Tensor) -> Tensor:
     return torch.where(v >= 0, m, math.nan)
 
 
-def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
-    function, approx, probit_scale = rule
+def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
+    function, approx, probit_scale = activation
     if function == IDENTITY:
         return mean, var
     m = poison(widen(mean), var)
     if approx == CUBATURE:
-        f = torch.relu if function == RELU else torch.tanh if function == TANH else torch.sigmoid
-        m, v = two_point(f, m, var)
+        m, v = two_point(
+            {RELU: torch.relu, SIGMOID: torch.sigmoid, TANH: torch.tanh}[function], m, var
+        )
     elif function == RELU and approx == TAYLOR:
         m, v = torch.relu(m), var * torch.where(m > 0, 1.0, torch.relu(m))
     elif function == RELU:
@@ -126,6 +127,8 @@ def activate(mean: Tensor, var: Tensor, rule: Rule) -> Pair:
     elif function == TANH:
         m, v = _sigmoid(2 * m, 4 * var, approx, probit_scale)
         m, v = 2 * m - 1, 4 * v
-    else:
+    elif function == SIGMOID:
         m, v = _sigmoid(m, var, approx, probit_scale)
+    else:
+        raise ValueError(f"there is no activation number {function}")
     return m.to(mean.dtype), v

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat import is_any_autocast_enabled
 from ..._moments import Pair, root, widen, zero_var
-from ..._options import Rule
+from ..._options import Activation
 from .activations import activate
 
 Rho = float | Tensor
@@ -39,7 +40,7 @@ def is_correlated(rho: Rho) -> bool:
 
 
 def is_autocast(like: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(like.device.type)
+    return is_any_autocast_enabled() and torch.is_autocast_enabled(like.device.type)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager:
@@ -132,7 +133,7 @@ def linear(
     bias_var: Tensor | None,
     rho: Rho,
     dropout: float,
-    rule: Rule,
+    activation: Activation,
 ) -> Pair:
     result = planes(mean, var, weight, bias, rho, dropout, weight_var, bias_var)
-    return activate(*result.moments(rho), rule)
+    return activate(*result.moments(rho), activation)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._moments import Pair, product, widen
-from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Rule
+from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
 from .activations import activate
 from .affine import Planes, Rho, planes
 
@@ -33,8 +33,8 @@ class Layer(NamedTuple):
     approx: int
     probit_scale: float
 
-    def rule(self, function: int) -> Rule:
-        return function, self.approx, self.probit_scale
+    def activation(self, function: int) -> Activation:
+        return Activation(function, self.approx, self.probit_scale)
 
 
 class State(NamedTuple):
@@ -45,8 +45,18 @@ class State(NamedTuple):
     c_mean: Tensor
     c_var: Tensor
 
+    def first_rows(self, count: int) -> "State":
+        """Packed sequences are sorted, so those that a step advances come first."""
+        return self if count == self.h_mean.shape[0] else State(*(t[:count] for t in self))
 
-Activate = Callable[[Tensor, Tensor, Rule], Pair]
+    def with_first_rows(self, new: "State") -> "State":
+        count = new.h_mean.shape[0]
+        if count == self.h_mean.shape[0]:
+            return new
+        return State(*(torch.cat([a, b[count:]]) for a, b in zip(new, self, strict=True)))
+
+
+Activate = Callable[[Tensor, Tensor, Activation], Pair]
 
 
 def chunks(batch_sizes: list[int], layer: Layer) -> list[tuple[slice, list[int]]]:
@@ -73,15 +83,18 @@ def _joint(x: Planes, h: Planes, rho: Rho) -> Pair:
     return Planes(widen(x.centre) + h.centre, x.independent + h.independent, spread).moments(rho)
 
 
+def lstm_update(gates: Pair, c: Pair, like: Activation, act: Activate) -> State:
+    sigmoid, tanh = Activation(SIGMOID, *like[1:]), Activation(TANH, *like[1:])
+    i, f, g, o = zip(gates[0].chunk(4, 1), gates[1].chunk(4, 1), strict=True)
+    kept, added = product(act(*f, sigmoid), c), product(act(*i, sigmoid), act(*g, tanh))
+    c = kept[0] + added[0], kept[1] + added[1]
+    return State(*product(act(*o, sigmoid), act(*c, tanh)), *c)
+
+
 def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activate) -> State:
-    sigmoid, tanh, rho = layer.rule(SIGMOID), layer.rule(TANH), layer.rho
+    sigmoid, tanh, rho = layer.activation(SIGMOID), layer.activation(TANH), layer.rho
     if layer.cell == LSTM:
-        mean, var = _joint(from_x, from_h, rho)
-        i, f, g, o = zip(mean.chunk(4, 1), var.chunk(4, 1), strict=True)
-        kept = product(act(*f, sigmoid), (state.c_mean, state.c_var))
-        added = product(act(*i, sigmoid), act(*g, tanh))
-        c = kept[0] + added[0], kept[1] + added[1]
-        return State(*product(act(*o, sigmoid), act(*c, tanh)), *c)
+        return lstm_update(_joint(from_x, from_h, rho), (state.c_mean, state.c_var), tanh, act)
     if layer.cell == GRU:
         x, h = _split(from_x, state.h_mean.shape[1], 1), _split(from_h, state.h_mean.shape[1], 1)
         recalled = product(act(*_joint(x[0], h[0], rho), sigmoid), h[2].moments(rho))
@@ -92,8 +105,32 @@ def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activ
         gap = state.h_mean - n
         var = (1 - z) ** 2 * n_var + z * z * state.h_var + z_var * (gap * gap + n_var + state.h_var)
         return State(n + z * gap, var, state.c_mean, state.c_var)
-    rule = tanh if layer.cell == RNN_TANH else layer.rule(RELU)
-    return State(*act(*_joint(from_x, from_h, rho), rule), state.c_mean, state.c_var)
+    activation = tanh if layer.cell == RNN_TANH else layer.activation(RELU)
+    return State(*act(*_joint(from_x, from_h, rho), activation), state.c_mean, state.c_var)
+
+
+def run_steps(
+    layer: Layer,
+    from_x: Planes,
+    sizes: list[int],
+    state: State,
+    affine: Callable[..., Planes] = planes,
+    act: Activate = activate,
+) -> tuple[Pair, State]:
+    """The steps whose input planes are given. The state has a row for every sequence."""
+    outputs, dtype, steps = [], state.h_mean.dtype, _split(from_x, sizes, 0)
+    for part in steps[::-1] if layer.reverse else steps:
+        old = state.first_rows(part.centre.shape[0])
+        from_h = affine(*old[:2], layer.w_hh, layer.b_hh, layer.rho, layer.recurrent_dropout)
+        new = _step(layer, part, from_h, old, act)
+        h = new.h_mean.to(dtype), new.h_var
+        if layer.w_hr is not None:
+            rho = layer.projection_rho
+            h = affine(*h, layer.w_hr, None, rho, 0.0).moments(rho)
+        outputs.append((h[0].to(dtype), h[1]))
+        state = state.with_first_rows(State(*outputs[-1], new.c_mean, new.c_var))
+    means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
+    return (torch.cat(means), torch.cat(variances)), state
 
 
 def run_layer(
@@ -102,32 +139,15 @@ def run_layer(
     var: Tensor | None,
     batch_sizes: list[int],
     state: State,
-    affine: Callable[..., Planes] = planes,
     act: Activate = activate,
 ) -> tuple[Pair, State]:
-    state = state._replace(c_mean=widen(state.c_mean))
-    outputs = []
+    state, outputs = state._replace(c_mean=widen(state.c_mean)), []
     for rows, sizes in chunks(batch_sizes, layer):
         x = mean[rows], None if var is None else var[rows]
-        from_x = affine(*x, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
-        steps = _split(from_x, sizes, 0)
-        for step in steps[::-1] if layer.reverse else steps:
-            active = step.centre.shape[0]
-            all_active = active == batch_sizes[0]
-            old = state if all_active else State(*(t[:active] for t in state))
-            from_h = affine(*old[:2], layer.w_hh, layer.b_hh, layer.rho, layer.recurrent_dropout)
-            new = _step(layer, step, from_h, old, act)
-            h = new.h_mean.to(mean.dtype), new.h_var
-            if layer.w_hr is not None:
-                h = affine(*h, layer.w_hr, None, layer.projection_rho, 0.0).moments(
-                    layer.projection_rho
-                )
-            new = State(h[0].to(mean.dtype), h[1], new.c_mean, new.c_var)
-            outputs.append(new[:2])
-            if not all_active:
-                new = State(*(torch.cat([a, b[active:]]) for a, b in zip(new, state, strict=True)))
-            state = new
-    means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
-    return (torch.cat(means), torch.cat(variances)), state._replace(
-        c_mean=state.c_mean.to(mean.dtype)
-    )
+        from_x = planes(*x, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
+        out, state = run_steps(layer, from_x, sizes, state, planes, act)
+        outputs.append(out)
+    if len(outputs) > 1:
+        means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
+        out = torch.cat(means), torch.cat(variances)
+    return out, state._replace(c_mean=state.c_mean.to(mean.dtype))

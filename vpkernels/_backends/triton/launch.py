@@ -1,103 +1,178 @@
-"""Tile sizes and launches of the Triton kernels."""
+"""The Triton routes: grids, tile sizes and launches."""
 
 import itertools
-import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..._moments import Pair
-from ..._options import LSTM, Rule
-from ..kernels import Kernels, dense
-from ..reference.recurrent import Layer, State
-from . import kernels
+from ..._options import GRU, NO_ACTIVATION, Activation
+from .. import problems, vendor
+from ..backend import Backend, Route
+from ..native import is_fusable, ranked
+from ..problems import AffineBackwardProblem, AffineProblem, Problem, StagedProblem, products
+from ..trials import allows_tf32
+from . import affine, affine_backward, elementwise, recurrent
 
-_ELEMENTWISE_BLOCK = 512
+_BLOCK = 512
+_GEMV_ROWS, _SPLIT_ROWS = 4, 64
+_LAUNCH_BOUND_ROWS = 256  # a recurrent step or a backward of this many rows gains from one launch
+_ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+_LEAST_PART_DEPTH = 128
+# Chosen to compile without spills for sm_80 and sm_90; not tuned on a GPU.
+TILINGS: dict[str, dict[str, Any]] = {
+    "one row": {"OUTPUTS": 4, "ROWS": 1, "DEPTH": 512, "num_warps": 4},
+    "few rows": {"OUTPUTS": 4, "ROWS": 4, "DEPTH": 256, "num_warps": 4},
+    "float32": {"PRECISION": "ieee", "OUTPUTS": 32, "ROWS": 16, "DEPTH": 16, "num_warps": 4},
+    "narrow": {"PRECISION": "tf32", "OUTPUTS": 64, "ROWS": 16, "DEPTH": 32, "num_warps": 4},
+    "wide": {"PRECISION": "tf32", "OUTPUTS": 128, "ROWS": 32, "DEPTH": 32, "num_warps": 8},
+}
 
 
 def _tiling(dtype: torch.dtype, rows: int) -> dict[str, Any]:
-    """Chosen to compile without spills for sm_80 and sm_90; not tuned on a GPU."""
-    tensor_cores = dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
-    if not tensor_cores:
-        return {"PRECISION": "ieee", "OUTPUTS": 32, "ROWS": 16, "DEPTH": 16, "num_warps": 4}
-    if rows <= 32:
-        return {"PRECISION": "tf32", "OUTPUTS": 64, "ROWS": 16, "DEPTH": 32, "num_warps": 4}
-    return {"PRECISION": "tf32", "OUTPUTS": 128, "ROWS": 32, "DEPTH": 32, "num_warps": 8}
+    if dtype == torch.float32 and not allows_tf32():
+        return TILINGS["float32"]
+    return TILINGS["narrow" if rows <= 32 else "wide"]
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
 
 
 def _tile_count(tiling: dict[str, Any], rows: int, outputs: int) -> int:
-    return math.ceil(rows / tiling["ROWS"]) * math.ceil(outputs / tiling["OUTPUTS"])
+    return _blocks(rows, tiling["ROWS"]) * _blocks(outputs, tiling["OUTPUTS"])
 
 
-class TritonKernels(Kernels):
-    def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+def _named(activation: Activation) -> dict[str, Any]:
+    function, approx, probit_scale = activation
+    return {"FUNCTION": function, "APPROX": approx, "probit_scale": probit_scale}
+
+
+def _part_count(p: AffineProblem) -> int:
+    tiles = _tile_count(_tiling(p.mean.dtype, p.rows), p.rows, p.outputs)
+    return min(_ENOUGH_PROGRAMS // max(tiles, 1), p.inputs // _LEAST_PART_DEPTH)
+
+
+class TritonBackend(Backend):
+    def launch(self, kernel: Any, programs: int, device: int, arguments: list, warps: int) -> None:
+        if device < 0 or device == torch.cuda.current_device():
+            kernel[(programs,)](*arguments, num_warps=warps)
+        else:
+            with torch.cuda.device(device):
+                self.launch(kernel, programs, device, arguments, warps)
+
+    def _run(self, kernel: Any, programs: int, p: Problem, **more: Any) -> None:
+        """The kernel's arguments are the problem's fields of the same names, or else in `more`."""
         if programs:
-            with torch.cuda.device_of(arguments[0]):
-                kernel[(programs,)](*arguments, **options)
+            arguments = [more[n] if n in more else getattr(p, n) for n in kernel.arg_names]
+            self.launch(kernel, programs, p.like.get_device(), arguments, more.get("num_warps", 4))
 
-    def activation(self, rule: Rule, tensors: list[Tensor], out: Pair) -> None:
-        inputs, size = [*tensors, None, None][:4], out[0].numel()
-        programs = math.ceil(size / _ELEMENTWISE_BLOCK)
-        options = rule[2], rule[0], rule[1], _ELEMENTWISE_BLOCK
-        self.launch(kernels.activation, programs, *inputs, *out, size, *options)
+    def routes(self, p: Problem) -> dict[str, Route]:
+        if type(p) is AffineProblem:
+            fused: dict[str, Route] = {"tiles": self._tiles}
+            if _part_count(p) > 1:
+                fused = ranked(p.out_mean is None, fused, {"split-K": self._split})
+            if p.rows <= 2 * _GEMV_ROWS:
+                fused = ranked(p.rows <= _GEMV_ROWS, {"GEMV": self._gemv}, fused)
+            most = _LAUNCH_BOUND_ROWS if p.out_mean is None else _SPLIT_ROWS
+            return ranked(p.rows <= most, fused, {"vendor": self._vendor})
+        if type(p) is AffineBackwardProblem:
+            fused = {} if p.has_gaussian_weights else {"fused": self._affine_backward}
+            return ranked(p.rows <= _LAUNCH_BOUND_ROWS, fused, {"vendor": vendor.affine_backward})
+        if type(p) is problems.StepsProblem:
+            return ({"fused": self._steps} if is_fusable(p) else {}) | {"stepwise": self.stepwise}
+        elementwise_routes: dict[type, Route] = {
+            problems.ActivationProblem: self._activation,
+            problems.LstmBackwardProblem: self._lstm_backward,
+            problems.MaxPoolProblem: self._max_pool,
+        }
+        return {"fused": elementwise_routes[type(p)]}
 
-    def affine(
-        self,
-        mean: Tensor,
-        var: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        weight_var: Tensor | None,
-        bias_var: Tensor | None,
-        rho: float,
-        dropout: float,
-        rule: Rule,
-        planes: Tensor | None,
-        out: Pair | None,
-    ) -> None:
-        rows, (outputs, inputs) = math.prod(mean.shape[:-1]), weight.shape
-        tiling = _tiling(mean.dtype, rows)
-        self.launch(
-            kernels.affine,
-            _tile_count(tiling, rows, outputs),
-            *[dense(t) for t in (mean, var, weight, bias, weight_var, bias_var)],
-            planes,
-            *(out or (None, None)),
-            *(rows, inputs, outputs, float(rho), float(dropout), rule[2]),
-            FUNCTION=rule[0],
-            APPROX=rule[1],
-            PRODUCTS=1 if var is None and dropout == 0 else 3 if rho > 0 else 2,
+    def _activation(self, p: problems.ActivationProblem) -> None:
+        programs = _blocks(p.size, _BLOCK)
+        self._run(elementwise.activation, programs, p, BLOCK=_BLOCK, **_named(p.activation))
+
+    def _max_pool(self, p: problems.MaxPoolProblem) -> None:
+        self._run(elementwise.max_pool, _blocks(p.maps * p.outputs, 256), p, BLOCK=256)
+
+    def _lstm_backward(self, p: problems.LstmBackwardProblem) -> None:
+        programs = _blocks(p.rows * p.hidden, 128)
+        self._run(recurrent.lstm_backward, programs, p, BLOCK=128, **_named(p.gate))
+
+    def _tiled(self, kernel: Any, tiling: dict[str, Any], p: AffineProblem, parts: int = 1) -> None:
+        depth = 32 * _blocks(p.inputs, 32 * parts)
+        programs = parts * _tile_count(tiling, p.rows, p.outputs)
+        self._run(
+            kernel,
+            programs,
+            p,
+            part_depth=depth,
+            PRODUCTS=products(p),
             **tiling,
+            **_named(p.activation),
         )
 
-    def fuses(self, layer: Layer) -> bool:
-        return layer.cell == LSTM and layer.w_hr is None
+    def _gemv(self, p: AffineProblem) -> None:
+        self._tiled(affine.gemv, TILINGS["one row" if p.rows == 1 else "few rows"], p)
 
-    def steps(
-        self, layer: Layer, planes: Tensor, sizes: list[int], state: State, out: Pair
-    ) -> None:
-        # A step reads every unit of h while it writes some, so h alternates between two buffers.
-        buffers = [(state.h_mean, state.h_var), (state.h_mean.clone(), state.h_var.clone())]
-        weight, bias, hidden = dense(layer.w_hh), dense(layer.b_hh), state.h_mean.shape[1]
-        tiling = _tiling(out[0].dtype, rows=1)
-        order = list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
-        if len(order) % 2:
-            buffers.reverse()  # so that the last step writes to `state`
-        previous_rows = 0
-        for offset, rows in order[::-1] if layer.reverse else order:
-            if rows < previous_rows:  # sequences have ended: both buffers need their last h
-                for old, new in zip(*buffers, strict=True):
-                    new[rows:previous_rows] = old[rows:previous_rows]
-            self.launch(
-                kernels.lstm_step,
-                _tile_count(tiling, rows, 4 * hidden),
-                *(*buffers[0], weight, bias, planes[0, offset:], *buffers[1], *state[2:]),
-                *(out[0][offset:], out[1][offset:], rows, planes.stride(0), hidden),
-                *(float(layer.rho), float(layer.recurrent_dropout), layer.probit_scale),
-                APPROX=layer.approx,
-                PRODUCTS=3 if layer.rho > 0 else 2,
-                **tiling,
-            )
-            buffers.reverse()
-            previous_rows = rows
+    def _tiles(self, p: AffineProblem) -> None:
+        self._tiled(affine.tiles, _tiling(p.mean.dtype, p.rows), p)
+
+    def _split(self, p: AffineProblem) -> None:
+        count = max(_part_count(p), 2)
+        parts = p.mean.new_empty((count, 3, p.rows, p.outputs), dtype=torch.float32)
+        bare = p._replace(bias=None, bias_var=None, activation=NO_ACTIVATION)
+        bare = bare._replace(planes=parts, out_mean=None, out_var=None)
+        self._tiled(affine.tiles, _tiling(p.mean.dtype, p.rows), bare, count)
+        self._finish(StagedProblem(p, None, None, p.inputs, parts, count))
+
+    def _operands(self, staged: StagedProblem) -> None:
+        p = staged.affine
+        programs = (p.rows + p.outputs) * _blocks(p.inputs, _BLOCK)
+        self._run(
+            affine.operands, programs, p, PRODUCTS=products(p), BLOCK=_BLOCK, **staged._asdict()
+        )
+
+    def _finish(self, staged: StagedProblem) -> None:
+        p = staged.affine
+        planes = max(products(p), 1 + (p.weight_var is not None)) if staged.columns else 1
+        options = {"PLANES": planes, "BLOCK": _BLOCK, **staged._asdict(), **_named(p.activation)}
+        self._run(affine.finish, _blocks(p.rows * p.outputs, _BLOCK), p, **options)
+
+    def _vendor(self, p: AffineProblem) -> None:
+        vendor.affine_between(p, self._operands, self._finish)
+
+    def _affine_backward(self, p: AffineBackwardProblem) -> None:
+        precision = _tiling(p.mean.dtype, 1)["PRECISION"]
+        inputs, tile = 32 if precision == "ieee" else 64, 16
+        x_tiles = 0 if p.to_mean is None and p.to_var is None else _blocks(p.rows, tile)
+        w_tiles = 0 if p.to_weight is None and p.to_bias is None else _blocks(p.outputs, tile)
+        programs = (x_tiles + w_tiles) * max(_blocks(p.inputs, inputs), 1)
+        options = {"PRODUCTS": products(p), "PRECISION": precision, "INPUTS": inputs, "TILE": tile}
+        self._run(affine_backward.affine_backward, programs, p, x_tiles=x_tiles, **options)
+
+    def _steps(self, p: problems.StepsProblem) -> None:
+        tiling = _tiling(p.h_mean.dtype, rows=1)
+        options = {
+            "IS_GRU": p.cell == GRU,
+            "PRODUCTS": 3 if p.rho > 0 else 2,
+            **tiling,
+            **_named(p.gate),
+        }
+        # Sequences that the previous step had read h from its output; the others start now.
+        running = p._replace(
+            h_mean=p.out_mean, h_var=p.out_var, c_mean=p.last_c_mean, c_var=p.last_c_var
+        )
+        order = list(
+            zip(itertools.accumulate(p.batch_sizes, initial=0), p.batch_sizes, strict=False)
+        )
+        old_offset = old_rows = 0
+        for offset, rows in order[::-1] if p.reverse else order:
+            started = min(rows, old_rows)
+            for source, begin, end, old in (
+                (running, 0, started, old_offset),
+                (p, started, rows, 0),
+            ):
+                programs = _tile_count(tiling, end - begin, 4 * p.hidden)
+                where = {"begin": begin, "end": end, "offset": offset, "old_offset": old}
+                self._run(recurrent.step, programs, source, **where, **options)
+            old_offset, old_rows = offset, rows

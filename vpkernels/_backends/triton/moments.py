@@ -30,6 +30,18 @@ def product(a: tensor, a_var: tensor, b: tensor, b_var: tensor) -> tuple:
 
 
 @triton.jit
+def product_backward(a: tl.tuple, b: tl.tuple, grad: tl.tuple) -> tuple:
+    """The gradients by a's moments, given those by a b's."""
+    return grad[0] * b[0] + 2 * grad[1] * b[1] * a[0], grad[1] * (b[1] + b[0] * b[0])
+
+
+@triton.jit
+def pull_back(r: tl.tuple, grad: tl.tuple) -> tuple:
+    """The gradients by a response's input, given those by its moments."""
+    return grad[0] * r[2] + grad[1] * r[4], grad[0] * r[3] + grad[1] * r[5]
+
+
+@triton.jit
 def _normal_tail(distance: tensor, scale: tensor) -> tuple:
     beyond = distance >= 12 * scale
     a = tl.where(beyond, 12.0, distance / scale)
@@ -50,6 +62,17 @@ def _relu_exact(m: tensor, v: tensor) -> tuple:
     var = v * _at_least_zero(active - excess * (a + excess))
     at_kink = tl.where(s == 0, 0.0, density / s)
     return mean, var, active, 0.5 * at_kink, 2 * mean * inactive, active - mean * at_kink
+
+
+@triton.jit
+def larger(a: tensor, a_var: tensor, b: tensor, b_var: tensor) -> tuple:
+    total, first = a_var + b_var, a > b
+    s = tl.sqrt(total)
+    distance, density, mass = _normal_tail(tl.abs(a - b), s)
+    excess = density - distance * mass
+    blend = tl.where(first, a_var, b_var) * (1 - mass) + tl.where(first, b_var, a_var) * mass
+    var = _at_least_zero(blend - total * excess * (distance + excess))
+    return tl.where(first, a, b) + s * excess, var
 
 
 @triton.jit
@@ -191,6 +214,7 @@ def scaled_sigmoid(m: tensor, v: tensor, k: tensor, c: tensor, APPROX: constexpr
 
 @triton.jit
 def respond(m: tensor, v: tensor, c: tensor, FUNCTION: constexpr, APPROX: constexpr) -> tuple:
+    tl.static_assert(RELU <= FUNCTION and FUNCTION <= TANH, "there is no such activation")
     if FUNCTION == SIGMOID:
         r = scaled_sigmoid(m, v, 1.0, c, APPROX)
     elif FUNCTION == TANH:

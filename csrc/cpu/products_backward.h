@@ -7,9 +7,9 @@ namespace vp {
 namespace {
 
 // Threads share out the columns, so no two of them add to one element of to_operands.
-void affine_backward(const AffineBackwardProblem& problem, const Placement& placement) {
+void products_backward(const ProductsBackwardProblem& problem, const Placement& placement) {
   run_team(placement, 6. * problem.rows * problem.inputs * problem.outputs, [&](Team team) {
-    const AffineBackwardProblem p = problem;
+    const ProductsBackwardProblem p = problem;
     const Range columns = team.share(p.inputs, 16);
     const Index in_plane = p.rows * p.inputs, out_plane = p.rows * p.outputs;
     for (Index n = 0; n < p.outputs; ++n)

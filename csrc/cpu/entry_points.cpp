@@ -1,0 +1,5 @@
+// Compiled once per instruction set, with VP_LANES and VP_KERNELS set by setup.py.
+#include "products_backward.h"
+#include "recurrent.h"
+
+const vp::Kernels vp::VP_KERNELS = {activation, affine, steps, lstm_backward, max_pool, products_backward};

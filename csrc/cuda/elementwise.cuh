@@ -1,0 +1,44 @@
+// Activations and max pooling.
+#pragma once
+
+#include "device.cuh"
+
+namespace vp {
+namespace {
+
+template <class T, int count, bool backward>
+__global__ void __launch_bounds__(kThreads) activation_kernel(ActivationProblem p) {
+  for (Index i = thread_index() * count; i < p.size; i += thread_count() * count) {
+    auto mean = load_pack<count>(static_cast<const T*>(p.mean) + i), grad_mean = mean;
+    auto var = load_pack<count>(p.var + i), grad_var = var;
+    if (backward) {
+      grad_mean = load_pack<count>(static_cast<const T*>(p.grad_mean) + i);
+      grad_var = load_pack<count>(p.grad_var + i);
+    }
+    VP_UNROLL
+    for (int j = 0; j < count; ++j) {
+      const Gaussian x = {float(mean.at[j]), var.at[j]}, grad = {float(grad_mean.at[j]), grad_var.at[j]};
+      const Gaussian y = backward ? activate_backward(p.activation, x, grad) : activate(p.activation, x);
+      mean.at[j] = T(y.mean), var.at[j] = y.var;
+    }
+    *reinterpret_cast<Pack<T, count>*>(static_cast<T*>(p.out_mean) + i) = mean;
+    *reinterpret_cast<Pack<float, count>*>(p.out_var + i) = var;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) max_pool_kernel(MaxPoolProblem p) {
+  for (Index i = thread_index(); i < p.maps * p.outputs; i += thread_count()) {
+    const Index map = i / p.outputs * p.inputs;
+    Gaussian best = {};
+    for (Index tap = 0; tap < p.taps; ++tap) {
+      const Index at = p.windows[tap * p.outputs + i % p.outputs];
+      const Gaussian x = at < 0 ? Gaussian{-1e38f, 0.f} : Gaussian{load<T>(p.mean, map + at), checked_variance(p.var[map + at])};
+      best = tap ? larger(best, x) : x;
+    }
+    store<T>(p.out_mean, i, best.mean), p.out_var[i] = best.var;
+  }
+}
+
+}  // namespace
+}  // namespace vp

@@ -1,0 +1,122 @@
+// Chooses a kernel's variant and launches it. Nothing here allocates or synchronises.
+#ifndef VP_CUDA_RUNTIME
+#define VP_CUDA_RUNTIME "runtime.h"
+#endif
+#ifndef VP_MAX_BLOCKS
+#define VP_MAX_BLOCKS (1 << 20)
+#endif
+
+#include <algorithm>
+#include <type_traits>
+
+#include "elementwise.cuh"
+#include "recurrent.cuh"
+
+namespace vp {
+namespace {
+
+constexpr int kBatchTile = kWarp / kOutputs;
+
+unsigned blocks_for(Index threads) { return std::min<Index>((threads + kThreads - 1) / kThreads, VP_MAX_BLOCKS); }
+
+template <class... Pointers>
+bool aligned(Pointers... pointers) {
+  return (... | reinterpret_cast<std::uintptr_t>(pointers)) % 16 == 0;
+}
+
+template <class Body>
+void with_dtype(Dtype dtype, Body body) {
+  if (dtype == Dtype::float32) body(float());
+  else if (dtype == Dtype::bfloat16) body(__nv_bfloat16());
+  else body(__half());
+}
+
+Index warp_tasks(Index groups, Index rows) { return groups * ((rows + kBatchTile - 1) / kBatchTile); }
+
+void activation(const ActivationProblem& p, const Placement& placement) {
+  if (p.size == 0) return;
+  with_dtype(placement.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const bool wide = p.size % 4 == 0 && aligned(p.mean, p.var, p.grad_mean, p.grad_var, p.out_mean, p.out_var);
+    const auto kernel = p.grad_mean ? (wide ? activation_kernel<T, 4, true> : activation_kernel<T, 1, true>)
+                                    : (wide ? activation_kernel<T, 4, false> : activation_kernel<T, 1, false>);
+    launch(kernel, blocks_for(wide ? p.size / 4 : p.size), kThreads, placement, p);
+  });
+}
+
+void affine(const AffineProblem& p, const Placement& placement) {
+  const Index tasks = warp_tasks((p.outputs + kOutputs - 1) / kOutputs, p.rows);
+  if (tasks == 0) return;
+  with_dtype(placement.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr int count = 16 / sizeof(T);
+    const bool wide = p.inputs % count == 0 && aligned(p.mean, p.var, p.weight, p.weight_var);
+    const auto kernel = p.weight_var  ? (wide ? affine_kernel<T, 4, kBatchTile, true> : affine_kernel<T, 1, kBatchTile, true>)
+                        : !wide       ? affine_kernel<T, 1, kBatchTile, false>
+                        : p.rows == 1 ? affine_kernel<T, count, 1, false>
+                                      : affine_kernel<T, count, kBatchTile, false>;
+    launch(kernel, blocks_for(tasks * kWarp), kThreads, placement, p, tasks);
+  });
+}
+
+void steps(const StepsProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr int count = 16 / sizeof(T);
+    const bool wide = p.hidden % count == 0 && aligned(p.weight, p.h_mean, p.h_var, p.out_mean, p.out_var);
+    const auto kernel = wide ? step_kernel<T, count, kBatchTile> : step_kernel<T, 1, kBatchTile>;
+    StepRows step = {};
+    for (Index t = 0, done = 0; t < p.steps; ++t) {
+      const Index rows = p.batch_sizes[p.reverse ? p.steps - 1 - t : t];
+      step = {p.reverse ? p.rows - done - rows : done, rows, step.offset, step.rows};
+      done += rows;
+      const Index tasks = warp_tasks(p.hidden, rows);
+      if (tasks > 0) launch(kernel, blocks_for(tasks * kWarp), kThreads, placement, p, step, tasks);
+    }
+  });
+}
+
+template <class Problem>
+void launch_over(Index threads, void (*kernel)(Problem), const Problem& p, const Placement& placement) {
+  if (threads > 0) launch(kernel, blocks_for(threads), kThreads, placement, p);
+}
+
+void operands(const StagedProblem& staged, const Placement& placement) {
+  const AffineProblem& p = staged.affine;
+  with_dtype(placement.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    using Wide = std::conditional_t<std::is_same_v<T, float>, float, __nv_bfloat16>;
+    const Index size = (p.rows + p.outputs) * p.inputs;
+    if (p.inputs % 4 == 0 && aligned(p.mean, p.var, p.weight, p.weight_var, staged.x_operands, staged.w_operands))
+      launch_over(size / 4, operands_kernel<T, Wide, 4>, staged, placement);
+    else launch_over(size, operands_kernel<T, Wide, 1>, staged, placement);
+  });
+}
+
+void finish(const StagedProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    launch_over(p.affine.rows * p.affine.outputs, finish_kernel<decltype(zero)>, p, placement);
+  });
+}
+
+void affine_backward(const AffineBackwardProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    launch_over((p.rows + p.outputs) * p.inputs + p.outputs, affine_backward_kernel<decltype(zero)>, p, placement);
+  });
+}
+
+void lstm_backward(const LstmBackwardProblem& p, const Placement& placement) {
+  launch_over(p.rows * p.hidden, lstm_backward_kernel, p, placement);
+}
+
+void max_pool(const MaxPoolProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    launch_over(p.maps * p.outputs, max_pool_kernel<decltype(zero)>, p, placement);
+  });
+}
+
+}  // namespace
+
+const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, nullptr, affine_backward, operands, finish};
+
+}  // namespace vp

@@ -1,0 +1,196 @@
+"""A backend turns an op's checked arguments, of any strides, into problems, and solves them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._moments import Pair, widen
+from .._options import GATE_COUNTS, IDENTITY, NO_ACTIVATION, Activation
+from .problems import (
+    ActivationProblem,
+    AffineBackwardProblem,
+    AffineProblem,
+    MaxPoolProblem,
+    Problem,
+    StepsProblem,
+    split_rho,
+    whole_rho,
+)
+from .reference import recurrent
+from .reference.affine import Planes, Rho
+from .reference.recurrent import Layer, State
+
+Route = Callable[[Problem], None]
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def empty_moments(like: Tensor, *shape: int) -> Pair:
+    mean = like.new_empty(shape)
+    return mean, torch.empty_like(mean, dtype=torch.float32)
+
+
+class Backend(ABC):
+    @abstractmethod
+    def routes(self, problem: Problem) -> dict[str, Route]:
+        """The ways to solve the problem, the likeliest to be fastest first."""
+
+    def solve(self, problem: Problem) -> None:
+        next(iter(self.routes(problem).values()))(problem)
+
+    def describe(self, problem: Problem) -> str:
+        """The route of a problem that has been solved."""
+        return next(iter(self.routes(problem)))
+
+    def activate(self, mean: Tensor, var: Tensor, activation: Activation, *grads: Tensor) -> Pair:
+        """From (mean, var) the output moments; from those and their gradients, the input's."""
+        tensors: list = [mean, var, *grads]
+        # Any dense layout will do, if all share it.
+        if mean.is_contiguous() or not all(
+            t.dim() == 4 and t.is_contiguous(memory_format=torch.channels_last) for t in tensors
+        ):
+            tensors = [t.contiguous() for t in tensors]
+        out = torch.empty_like(tensors[0]), torch.empty_like(tensors[1])
+        inputs = tensors if grads else (*tensors, None, None)
+        self.solve(ActivationProblem._make((mean.numel(), activation, *inputs, *out)))
+        return out
+
+    def linear(
+        self,
+        mean: Tensor,
+        var: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        weight_var: Tensor | None,
+        bias_var: Tensor | None,
+        rho: Rho,
+        dropout: float,
+        activation: Activation,
+        planes: Tensor | None = None,
+    ) -> Pair:
+        """Also fills the float32 `planes`, (3, *batch, outputs), if they are given."""
+        *batch, inputs = mean.shape
+        outputs = weight.shape[0]
+        out = empty_moments(mean, *batch, outputs)
+        self.solve(
+            AffineProblem(
+                *(math.prod(batch), inputs, outputs, *split_rho(rho), dropout, activation),
+                *(mean.contiguous(), dense(var), weight.contiguous(), dense(bias)),
+                *(dense(weight_var), dense(bias_var), planes, *out),
+            )
+        )
+        return out
+
+    def planes(
+        self,
+        mean: Tensor,
+        var: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        rho: Rho,
+        dropout: float,
+    ) -> Tensor:
+        (rows, inputs), outputs = mean.shape, weight.shape[0]
+        planes = mean.new_empty((3, rows, outputs), dtype=torch.float32)
+        self.solve(
+            AffineProblem(
+                *(rows, inputs, outputs, *split_rho(rho), dropout, NO_ACTIVATION),
+                *(mean.contiguous(), dense(var), weight.contiguous(), dense(bias)),
+                *(None, None, planes, None, None),
+            )
+        )
+        return planes
+
+    def affine_backward(
+        self,
+        inputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+        upstream: Sequence[Tensor],
+        rho: Rho,
+        dropout: float,
+        needed: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The needed gradients of (mean, var, weight, bias, weight_var, bias_var).
+
+        `inputs` are mean, var, weight and weight_var. `upstream` are the gradients of the moments,
+        and the spread plane that these were formed with.
+        """
+        mean, _, weight, _ = inputs
+        shapes = mean.shape, weight.shape, weight.shape[:1]
+        kinds = [(s, dtype) for s in shapes for dtype in (mean.dtype, torch.float32)]
+        grads = [
+            mean.new_empty(kinds[i][0], dtype=kinds[i][1]) if need else None
+            for i, need in zip((0, 1, 2, 4, 3, 5), needed, strict=True)
+        ]
+        sizes = math.prod(mean.shape[:-1]), weight.shape[1], weight.shape[0]
+        tensors = *map(dense, inputs), *(widen(t).contiguous() for t in upstream)
+        self.solve(
+            AffineBackwardProblem._make((*sizes, *split_rho(rho), dropout, *tensors, *grads))
+        )
+        return grads
+
+    def max_pool(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+        (maps, inputs), (taps, outputs) = mean.shape, windows.shape
+        out = empty_moments(mean, maps, outputs)
+        tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
+        self.solve(MaxPoolProblem(maps, inputs, outputs, taps, *tensors, *out))
+        return out
+
+    def steps(
+        self, layer: Layer, planes: Tensor, sizes: list[int], state: State, out: Pair
+    ) -> State:
+        """Run the steps whose input planes are given. The state is dense, and its c float32."""
+        first = state.first_rows(sizes[0])
+        last = State(*map(torch.empty_like, first))
+        gates, width = layer.w_hh.shape
+        self.solve(
+            StepsProblem(
+                *(layer.cell, planes.shape[1], sizes[0], gates, gates // GATE_COUNTS[layer.cell]),
+                *(width, state.c_mean.shape[1], sizes, layer.reverse),
+                *(*split_rho(layer.rho), *split_rho(layer.projection_rho)),
+                *(layer.recurrent_dropout, layer.activation(IDENTITY), planes),
+                *(layer.w_hh.contiguous(), dense(layer.b_hh), dense(layer.w_hr)),
+                *(*first, *last, *out),
+            )
+        )
+        return state.with_first_rows(last)
+
+    def run_layer(
+        self, layer: Layer, mean: Tensor, var: Tensor | None, batch_sizes: list[int], state: State
+    ) -> tuple[Pair, State]:
+        h_mean, h_var, c_mean, c_var = [t.contiguous() for t in state]
+        state = State(h_mean, h_var, widen(c_mean), c_var)
+        out = empty_moments(mean, mean.shape[0], h_mean.shape[1])
+        from_input = layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout
+        for rows, sizes in recurrent.chunks(batch_sizes, layer):
+            x, part = (mean, var), out
+            if len(sizes) < len(batch_sizes):  # slicing costs as much as a small step
+                x, part = (
+                    (mean[rows], var if var is None else var[rows]),
+                    (out[0][rows], out[1][rows]),
+                )
+            state = self.steps(layer, self.planes(x[0], x[1], *from_input), sizes, state, part)
+        if c_mean.dtype != torch.float32:
+            state = state._replace(c_mean=state.c_mean.to(c_mean.dtype))
+        return out, state
+
+    def stepwise(self, p: StepsProblem) -> None:
+        """The reference's time loop, on this backend's affine map and activations."""
+        solve_steps(p, lambda *arguments: Planes(*self.planes(*arguments)), self.activate)
+
+
+def solve_steps(p: StepsProblem, affine: Callable[..., Planes], act: recurrent.Activate) -> None:
+    rhos = whole_rho(p.rho, p.stored_rho), whole_rho(p.projection_rho, p.stored_projection_rho)
+    layer = Layer(
+        *(p.weight, p.weight, None, p.bias, p.projection, *rhos),  # w_ih has done its part
+        *(p.cell, p.reverse, 0.0, p.dropout, *p.gate[1:]),
+    )
+    state = State(p.h_mean, p.h_var, p.c_mean, p.c_var)
+    out, last = recurrent.run_steps(layer, Planes(*p.planes), p.batch_sizes, state, affine, act)
+    targets = p.out_mean, p.out_var, p.last_h_mean, p.last_h_var, p.last_c_mean, p.last_c_var
+    for target, result in zip(targets, (*out, *last), strict=True):
+        target.copy_(result)

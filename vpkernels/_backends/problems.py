@@ -1,0 +1,268 @@
+"""What a kernel is asked: the structs of csrc/problems.h, which explains the fields.
+
+Tensors are dense. Each is annotated with its axes, after an arrow if the kernel writes it, so that
+one piece of code can copy, convert or make up a problem of any type. No kernel reads its outputs'
+old contents or writes its inputs, so a problem can be solved again. `kind` is what may change
+which route is fastest, or select other code.
+"""
+
+import functools
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .._options import Activation
+from .reference.affine import Rho
+
+
+class ActivationProblem(NamedTuple):
+    size: int
+    activation: Activation
+    mean: Annotated[Tensor, "size"]
+    var: Annotated[Tensor, "size"]
+    grad_mean: Annotated[Tensor | None, "size"]
+    grad_var: Annotated[Tensor | None, "size"]
+    out_mean: Annotated[Tensor, "-> size"]
+    out_var: Annotated[Tensor, "-> size"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        return self.size.bit_length() // 2, self.activation[:2], self.grad_mean is None
+
+
+class AffineProblem(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    rho: float
+    stored_rho: Tensor | None
+    dropout: float
+    activation: Activation
+    mean: Annotated[Tensor, "rows inputs"]
+    var: Annotated[Tensor | None, "rows inputs"]
+    weight: Annotated[Tensor, "outputs inputs"]
+    bias: Annotated[Tensor | None, "outputs"]
+    weight_var: Annotated[Tensor | None, "outputs inputs"]
+    bias_var: Annotated[Tensor | None, "outputs"]
+    planes: Annotated[Tensor | None, "-> 3 rows outputs"]
+    out_mean: Annotated[Tensor | None, "-> rows outputs"]
+    out_var: Annotated[Tensor | None, "-> rows outputs"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        return (
+            *(self.rows.bit_length(), self.inputs.bit_length(), self.outputs.bit_length()),
+            *(products(self), self.activation[:2], self.weight_var is None, self.planes is None),
+        )
+
+
+class StagedProblem(NamedTuple):
+    affine: AffineProblem
+    x_operands: Tensor | None
+    w_operands: Tensor | None
+    columns: int
+    parts: Tensor
+    part_count: int
+
+    @property
+    def like(self) -> Tensor:
+        return self.affine.mean
+
+
+class AffineBackwardProblem(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    rho: float
+    stored_rho: Tensor | None
+    dropout: float
+    mean: Annotated[Tensor, "rows inputs"]
+    var: Annotated[Tensor | None, "rows inputs"]
+    weight: Annotated[Tensor, "outputs inputs"]
+    weight_var: Annotated[Tensor | None, "outputs inputs"]
+    grad_mean: Annotated[Tensor, "rows outputs"]
+    grad_var: Annotated[Tensor, "rows outputs"]
+    spread: Annotated[Tensor, "rows outputs"]
+    to_mean: Annotated[Tensor | None, "-> rows inputs"]
+    to_var: Annotated[Tensor | None, "-> rows inputs"]
+    to_weight: Annotated[Tensor | None, "-> outputs inputs"]
+    to_bias: Annotated[Tensor | None, "-> outputs"]
+    to_weight_var: Annotated[Tensor | None, "-> outputs inputs"]
+    to_bias_var: Annotated[Tensor | None, "-> outputs"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    @property
+    def has_gaussian_weights(self) -> bool:
+        return self.weight_var is not None or self.to_bias_var is not None
+
+    def kind(self) -> tuple:
+        return (
+            *(self.rows.bit_length(), self.inputs.bit_length(), self.outputs.bit_length()),
+            *(products(self), self.has_gaussian_weights),
+            *(self.to_mean is None, self.to_var is None, self.to_weight is None),
+        )
+
+
+class ProductsBackwardProblem(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    weight: Tensor
+    operands: Tensor
+    by_planes: Tensor
+    to_operands: Tensor
+    to_weight: Tensor
+
+    @property
+    def like(self) -> Tensor:
+        return self.weight
+
+
+class StepsProblem(NamedTuple):
+    cell: int
+    rows: int
+    batch: int
+    gates: int
+    hidden: int
+    width: int
+    cells: int
+    batch_sizes: list[int]
+    reverse: bool
+    rho: float
+    stored_rho: Tensor | None
+    projection_rho: float
+    stored_projection_rho: Tensor | None
+    dropout: float
+    gate: Activation
+    planes: Annotated[Tensor, "3 rows gates"]
+    weight: Annotated[Tensor, "gates width"]
+    bias: Annotated[Tensor | None, "gates"]
+    projection: Annotated[Tensor | None, "width hidden"]
+    h_mean: Annotated[Tensor, "batch width"]
+    h_var: Annotated[Tensor, "batch width"]
+    c_mean: Annotated[Tensor, "batch cells"]
+    c_var: Annotated[Tensor, "batch cells"]
+    last_h_mean: Annotated[Tensor, "-> batch width"]
+    last_h_var: Annotated[Tensor, "-> batch width"]
+    last_c_mean: Annotated[Tensor, "-> batch cells"]
+    last_c_var: Annotated[Tensor, "-> batch cells"]
+    out_mean: Annotated[Tensor, "-> rows width"]
+    out_var: Annotated[Tensor, "-> rows width"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.h_mean
+
+    def kind(self) -> tuple:
+        return (
+            *(self.batch.bit_length(), self.hidden.bit_length(), self.rows == self.batch),
+            *(self.cell, self.gate.approx, self.rho > 0, self.projection is None),
+        )
+
+
+class LstmBackwardProblem(NamedTuple):
+    rows: int
+    offset: int
+    total: int
+    hidden: int
+    gates: int
+    rho: float
+    stored_rho: Tensor | None
+    gate: Activation
+    from_x: Annotated[Tensor, "3 total gates"]
+    from_h: Annotated[Tensor, "3 total gates"]
+    c_mean: Annotated[Tensor, "rows hidden"]
+    c_var: Annotated[Tensor, "rows hidden"]
+    grad_out_mean: Annotated[Tensor | None, "total hidden"]
+    grad_out_var: Annotated[Tensor | None, "total hidden"]
+    grad_h_mean: Annotated[Tensor | None, "rows hidden"]
+    grad_h_var: Annotated[Tensor | None, "rows hidden"]
+    grad_c_mean: Annotated[Tensor | None, "rows hidden"]
+    grad_c_var: Annotated[Tensor | None, "rows hidden"]
+    to_gates: Annotated[Tensor, "-> 3 total gates"]
+    to_c_mean: Annotated[Tensor, "-> rows hidden"]
+    to_c_var: Annotated[Tensor, "-> rows hidden"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.c_mean
+
+    def kind(self) -> tuple:
+        return (self.rows * self.hidden).bit_length() // 2, self.gate.approx
+
+
+class MaxPoolProblem(NamedTuple):
+    maps: int
+    inputs: int
+    outputs: int
+    taps: int
+    windows: Tensor
+    mean: Annotated[Tensor, "maps inputs"]
+    var: Annotated[Tensor, "maps inputs"]
+    out_mean: Annotated[Tensor, "-> maps outputs"]
+    out_var: Annotated[Tensor, "-> maps outputs"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        return (self.maps * self.outputs).bit_length() // 2, self.taps.bit_length()
+
+
+Problem = Any  # one of the above
+
+
+def products(p: AffineProblem | AffineBackwardProblem) -> int:
+    """How many of W m, W² v and |W| s there are."""
+    return 1 if p.var is None and p.dropout == 0 else 3 if p.rho > 0 else 2
+
+
+def split_rho(rho: Rho) -> tuple[float, Tensor | None]:
+    """A ρ in device memory is read by the kernel, and taken to be positive until then."""
+    return (rho, None) if isinstance(rho, float) else (1.0, rho)
+
+
+def whole_rho(rho: float, stored: Tensor | None) -> Rho:
+    return rho if stored is None else stored
+
+
+class Array(NamedTuple):
+    axes: list[str]
+    is_output: bool
+
+
+@functools.cache
+def _arrays(problem_type: type) -> dict[str, Array]:
+    hints = get_type_hints(problem_type, include_extras=True)
+    notes = {name: h.__metadata__[0] for name, h in hints.items() if hasattr(h, "__metadata__")}
+    return {name: Array(n.removeprefix("->").split(), "->" in n) for name, n in notes.items()}
+
+
+def arrays(problem: Problem) -> dict[str, Array]:
+    """The problem's annotated tensors that are present."""
+    problem_type: type = type(problem)
+    return {n: a for n, a in _arrays(problem_type).items() if getattr(problem, n) is not None}
+
+
+def in_dtype(problem: Problem, dtype: torch.dtype) -> Problem:
+    """The same problem with tensors of one dtype. Outputs that had another are new."""
+    changed = {}
+    for name, array in arrays(problem).items():
+        if (t := getattr(problem, name)).dtype != dtype:
+            changed[name] = torch.empty_like(t, dtype=dtype) if array.is_output else t.to(dtype)
+    return problem._replace(**changed)
+
+
+def outputs(problem: Problem) -> dict[str, Tensor]:
+    return {n: getattr(problem, n) for n, array in arrays(problem).items() if array.is_output}

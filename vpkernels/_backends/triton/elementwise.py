@@ -1,0 +1,77 @@
+"""Activations and max pooling. In every kernel the grid is flat, offsets are 64-bit, arguments
+are named as the problem's fields, and an absent tensor is None."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from .moments import larger, pull_back, respond
+
+
+@triton.jit
+def block(index: tensor, SIZE: constexpr) -> tensor:
+    return index.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def load(array: tensor, at: tensor, inside: tensor) -> tensor:
+    """As float32. What is outside, or absent, is zero."""
+    if array is None:
+        values = tl.zeros(at.shape, tl.float32)
+    else:
+        values = tl.load(array + at, inside, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def activation(
+    mean: tensor,
+    var: tensor,
+    grad_mean: tensor,
+    grad_var: tensor,
+    out_mean: tensor,
+    out_var: tensor,
+    size: tensor,
+    probit_scale: tensor,
+    FUNCTION: constexpr,
+    APPROX: constexpr,
+    BLOCK: constexpr,
+) -> None:
+    at = block(tl.program_id(0), BLOCK)
+    inside = at < size
+    r = respond(load(mean, at, inside), load(var, at, inside), probit_scale, FUNCTION, APPROX)
+    if grad_mean is None:
+        m, v = r[0], r[1]
+    else:
+        m, v = pull_back(r, (load(grad_mean, at, inside), load(grad_var, at, inside)))
+    tl.store(out_mean + at, m, inside)
+    tl.store(out_var + at, v, inside)
+
+
+@triton.jit(do_not_specialize=["maps", "inputs", "outputs", "taps"])
+def max_pool(
+    windows: tensor,
+    mean: tensor,
+    var: tensor,
+    out_mean: tensor,
+    out_var: tensor,
+    maps: tensor,
+    inputs: tensor,
+    outputs: tensor,
+    taps: tensor,
+    BLOCK: constexpr,
+) -> None:
+    at = block(tl.program_id(0), BLOCK)
+    inside, start = at // outputs < maps, at // outputs * inputs
+    windows += at % outputs
+    best, best_var = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
+    for tap in range(taps):
+        position = tl.load(windows, inside, -1)
+        windows += outputs
+        m = tl.where(position < 0, -1e38, load(mean, start + position, position >= 0))
+        v = load(var, start + position, position >= 0)
+        v = tl.where(v < 0, float("nan"), v)
+        both = larger(best, best_var, m, v)
+        best, best_var = tl.where(tap > 0, both[0], m), tl.where(tap > 0, both[1], v)
+    tl.store(out_mean + at, best, inside)
+    tl.store(out_var + at, best_var, inside)

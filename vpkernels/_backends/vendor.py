@@ -1,0 +1,150 @@
+"""The affine map and its gradients on torch's GEMM, which wins where products are compute-bound."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backend import Route
+from .problems import AffineBackwardProblem, AffineProblem, StagedProblem, products, whole_rho
+from .reference.affine import dropout_var, without_autocast
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def variance_operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """W² and v leave the range of float16, so their products take bfloat16 operands."""
+    return torch.float32 if dtype == torch.float32 else torch.bfloat16
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """In float32, of operands rounded to `dtype`, which keeps half models on the tensor cores."""
+    a, b = a.to(dtype), b.to(dtype)
+    if dtype == torch.float32 or a.is_cpu:  # torch has mixed products for CUDA only
+        return torch.mm(a.float(), b.float(), out=out)
+    return torch.mm(a, b, torch.float32) if out is None else torch.mm(a, b, torch.float32, out=out)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, beta: int = 1) -> Tensor:
+    if dtype == torch.float32:
+        return total.addmm_(a, b, beta=beta)
+    return torch.add(_product(a, b, dtype), total, alpha=beta, out=total)
+
+
+def affine_between(p: AffineProblem, prologue: Route, epilogue: Route) -> None:
+    """One kernel forms [(1 − ρ) v, m² + v, √v] and [W², Σ, |W|], each less the unused parts, and
+    another finishes the planes. The first two parts make one product."""
+    count = products(p)
+    summed = ((count > 1) + (p.weight_var is not None)) * p.inputs
+    columns = summed + (count > 2) * p.inputs
+    dtype, shape = variance_operand_dtype(p.mean.dtype), (3, p.rows, p.outputs)
+    x, w = (p.mean.new_empty((n, columns), dtype=dtype) for n in (p.rows, p.outputs))
+    parts = (
+        p.mean.new_empty(shape, dtype=torch.float32) if p.planes is None else p.planes.view(shape)
+    )
+    staged = StagedProblem(p, x, w, columns, parts, 1)
+    with without_autocast(p.mean):
+        if columns:
+            prologue(staged)
+        _product(p.mean.view(p.rows, p.inputs), p.weight.T, p.mean.dtype, parts[0])
+        if summed:
+            _product(x[:, :summed], w[:, :summed].T, dtype, parts[1])
+        if count > 2:
+            _product(x[:, summed:], w[:, summed:].T, dtype, parts[2])
+    epilogue(staged)
+
+
+def float32_planes(
+    p: AffineProblem, centre: Tensor, independent: Tensor, spread: Tensor | None
+) -> Tensor | None:
+    """Fill the planes in as few passes as torch allows. Returns the spread, if there is one."""
+    m, v = p.mean.view(p.rows, p.inputs), None if p.var is None else p.var.view(p.rows, p.inputs)
+    if v is not None and (p.dropout > 0 or p.rho == 0):  # otherwise √v makes the NaN
+        v = F.threshold(v, -_TINY, math.nan)
+    if p.dropout > 0:
+        v = dropout_var(m, v, p.dropout)
+    if v is not None and p.rho > 0:
+        derived = p.weight.abs()
+        s = torch.sqrt(v, out=centre if centre.shape == v.shape else None)  # centre is still free
+        spread = torch.mm(s, derived.T, out=spread)
+        independent.addmm_(v, derived.mul_(derived).T, beta=0, alpha=1 - p.rho)
+    else:
+        independent.zero_() if v is None else torch.mm(v, p.weight.square().T, out=independent)
+        if spread is not None:
+            spread.zero_()
+    torch.mm(m, p.weight.T, out=centre)
+    if p.bias is not None:
+        centre += p.bias
+    if p.weight_var is not None:
+        independent.addmm_(m.square() if v is None else torch.addcmul(v, m, m), p.weight_var.T)
+    if p.bias_var is not None:
+        independent += p.bias_var
+    return spread
+
+
+def _in_place(target: Tensor | None, *shape: int) -> Tensor | None:
+    return target.view(shape) if target is not None and target.dtype == torch.float32 else None
+
+
+def _products_backward(p: AffineBackwardProblem, operands: list, by: list) -> list:
+    """The gradients of m, v, s and W, from those of W m, W² v and |W| s. Unused ones are None."""
+    (m, v, s), (by_centre, by_square, by_abs) = operands, by
+    dtype, wide = p.weight.dtype, variance_operand_dtype(p.weight.dtype)
+    w = p.weight.to(wide)
+    derived = torch.empty_like(w)  # W², |W| and sign(W) in turn: fresh pages are costly
+    to_m = to_v = to_s = None
+    if p.to_mean is not None:
+        to_m = _product(by_centre, p.weight, dtype, _in_place(p.to_mean, *m.shape))
+    if p.to_var is not None or (p.to_mean is not None and p.dropout > 0):
+        square = torch.mul(p.weight.float(), p.weight, out=derived)
+        to_v = _product(by_square, square, wide, _in_place(p.to_var, *m.shape))
+    if s is not None:
+        torch.abs(w, out=derived)
+        to_s = None if to_v is None else _product(by_abs, derived, wide)
+    if p.to_weight is None:
+        return [to_m, to_v, to_s, None]
+    to_w = _in_place(p.to_weight, *w.shape)
+    if v is None:
+        return [to_m, to_v, to_s, _product(by_centre.T, m, dtype, to_w)]
+    to_w = _product(by_square.T, v, wide, to_w)
+    if s is None:
+        return [to_m, to_v, to_s, _add_product(to_w.mul_(p.weight), by_centre.T, m, dtype, 2)]
+    # sign(W) · (2 |W| ∘ by_squareᵀ v + by_absᵀ s)
+    _add_product(to_w.mul_(derived), by_abs.T, s, wide, 2).mul_(torch.sign(w, out=derived))
+    return [to_m, to_v, to_s, _add_product(to_w, by_centre.T, m, dtype)]
+
+
+def affine_backward(
+    p: AffineBackwardProblem, through: Callable[..., Any] = _products_backward
+) -> None:
+    rho, count, shape = whole_rho(p.rho, p.stored_rho), products(p), (p.rows, p.inputs)
+    wide, m = variance_operand_dtype(p.weight.dtype), p.mean.view(shape)
+    by_mean, by_var, spread = (
+        t.view(p.rows, p.outputs) for t in (p.grad_mean, p.grad_var, p.spread)
+    )
+    v = dropout_var(m, None if p.var is None else p.var.view(shape), p.dropout)
+    s = v.sqrt() if count > 2 else None
+    by = [by_mean, (1 - rho) * by_var, None if s is None else (by_var * spread).mul_(2 * rho)]
+    with without_autocast(m):
+        to_m, to_v, to_s, to_w = through(p, [m, v if count > 1 else None, s], by)
+        if to_v is not None and s is not None:
+            to_v.add_(to_s.div_(s).masked_fill_(s == 0, 0), alpha=0.5)
+        if p.weight_var is not None and (to_m is not None or to_v is not None):
+            to_second = _product(by_var, p.weight_var, wide)
+            to_m = None if to_m is None else to_m.addcmul_(to_second, m, value=2)
+            to_v = None if to_v is None else to_v.add_(to_second)
+        if to_v is not None and p.dropout > 0:
+            to_v.div_(1 - p.dropout)
+            to_m = None if to_m is None else to_m.addcmul_(to_v, m, value=2 * p.dropout)
+        if p.to_weight_var is not None:
+            _product(by_var.T, torch.addcmul(v, m, m), wide, p.to_weight_var)
+    for target, result in ((p.to_mean, to_m), (p.to_var, to_v), (p.to_weight, to_w)):
+        if target is not None and target.data_ptr() != result.data_ptr():
+            target.copy_(result.view(target.shape))
+    if p.to_bias is not None:
+        p.to_bias.copy_(by_mean.sum(0))
+    if p.to_bias_var is not None:
+        torch.sum(by_var, 0, out=p.to_bias_var)

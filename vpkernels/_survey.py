@@ -1,0 +1,56 @@
+"""Which route serves work of some typical sizes. On a GPU, asking runs the race."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ._backends.backend import Backend, Route
+from ._backends.problems import Problem
+from ._backends.race import RacingBackend
+from ._backends.reference.recurrent import Layer, State
+from ._ops import dispatch
+from ._options import EXACT, LSTM, RELU, Activation
+
+_WIDTH = 1024
+
+
+class _Reporter(Backend):
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.last = backend, ""
+
+    def routes(self, problem: Problem) -> dict[str, Route]:
+        return self.backend.routes(problem)
+
+    def solve(self, problem: Problem) -> None:
+        self.backend.solve(problem)
+        self.last = self.backend.describe(problem)
+
+
+def survey(device: torch.device) -> dict[str, str]:
+    name = dispatch.automatic(device.type)
+    if name == "reference":
+        return {"everything": name}
+    reporter, relu, found = _Reporter(dispatch.load(name)), Activation(RELU, EXACT, 0.0), {}
+    ones = partial(torch.full, fill_value=0.01, dtype=torch.float32, device=device)
+    for dtype in (torch.float32, torch.bfloat16)[: 1 if device.type == "cpu" else 2]:
+        weight = ones((_WIDTH, _WIDTH), dtype=dtype)
+        for rows in (1, 16, 512):
+            x = ones((rows, _WIDTH), dtype=dtype), ones((rows, _WIDTH))
+            reporter.linear(*x, weight, None, None, None, 0.1, 0.1, relu)
+            found[f"linear, {rows} × {_WIDTH} × {_WIDTH}, {dtype}"] = reporter.last
+    reporter.activate(ones((1 << 20,)), ones((1 << 20,)), relu)
+    found["ReLU, 2²⁰ elements"] = reporter.last
+    weight, h = ones((1024, 256)), ones((16, 256))
+    layer = Layer(weight, weight, None, None, None, 0.1, 0.0, LSTM, False, 0.1, 0.1, EXACT, 0.0)
+    reporter.run_layer(layer, h, h, [16], State(h, h, h, h))
+    return found | {"LSTM step, 16 × 256": reporter.last}
+
+
+def describe_backend(like: Tensor) -> str:
+    """The default for such tensors; for a GPU, the routes that have won so far."""
+    name = dispatch.choose(like)
+    backend = dispatch.loaded.get(name)
+    if not isinstance(backend, RacingBackend):
+        return name
+    return ", ".join(sorted({choice.name for choice in backend.choices.values()}))
