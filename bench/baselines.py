@@ -21,15 +21,35 @@ def _moments(draws):
     return mean, var
 
 
-def mc_loop(net, samples):
+def _noisy(net):
     net = copy.deepcopy(net).train()
+    for layer in net.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
+    return net
+
+
+def mc_loop(net, samples):
+    net = _noisy(net)
     return lambda x: _moments(torch.stack([net(x) for _ in range(samples)]))
+
+
+def mc_baal(net, samples):
+    """baal's module, with the samples stacked in one batch as its ModelWrapper does by default."""
+    from baal.bayesian.dropout import MCDropoutModule
+
+    patched = MCDropoutModule(copy.deepcopy(net)).eval()
+    return lambda x: _moments(patched(x.repeat(samples, 1, 1, 1)).unflatten(0, (samples, -1)))
 
 
 def mc_done_well(net, samples):
     """All before the first dropout runs once, the rest on cache-sized batches of samples."""
-    first = next(i for i, layer in enumerate(net) if isinstance(layer, nn.Dropout))
-    certain, noisy = net[:first], copy.deepcopy(net[first:]).train()
+    certain, noisy = nn.Identity(), _noisy(net)
+    if isinstance(net, nn.Sequential):
+        first = next(
+            i for i, layer in enumerate(net) if isinstance(layer, nn.Dropout | nn.Dropout2d)
+        )
+        certain, noisy = net[:first], noisy[first:]
 
     def estimate(x):
         features, draws = certain(x), []

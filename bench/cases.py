@@ -3,7 +3,7 @@
 Names that start with "ours", "eager" or "compiled" compute the same moments, which is checked.
 """
 
-import copy
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -114,12 +114,13 @@ def training_step(batch, width):
 def lstm(steps, batch, width, with_baselines=True):
     plain = torch.nn.LSTM(width, width, 2, device=DEVICE).eval()
     layer = vp.nn.LSTM(width, width, 2, input_dropout=0.35, recurrent_dropout=0.2, device=DEVICE)
-    x, sampled = torch.randn(steps, batch, width, device=DEVICE), copy.deepcopy(layer)
+    x = torch.randn(steps, batch, width, device=DEVICE)
     layer.eval()
     calls = {"nn.LSTM": partial(plain, x), **ours(lambda: layer(x)[0])}
     if with_baselines:
         calls["eager"] = forced("reference", calls["ours"])
-        calls["MC loop"] = lambda: [sampled(x)[0] for _ in range(100)]
+        options = {"method": "sampling", "samples": 100, "outputs": operator.itemgetter(0)}
+        calls["sampling"] = partial(vp.convert(layer, **options), x)
     return calls
 
 
@@ -146,8 +147,7 @@ def model(make, batch, with_baselines=True):
     calls = {"forward pass": partial(net, x), "ours": partial(converted, x)}
     if with_baselines:
         calls |= same_formulas(converted, x)
-        calls["MC loop"] = partial(baselines.mc_loop(net, 100), x)
-        calls["MC done well"] = partial(baselines.mc_done_well(net, 100), x)
+        calls["sampling"] = partial(vp.convert(net, method="sampling", samples=100), x)
     return calls
 
 

@@ -37,6 +37,11 @@ def main():
     for name in ("methods", "equal-accuracy"):
         replace_table(DOCS / "performance.md", name, (args.out / f"{name}.md").read_text("utf-8"))
 
+    sampling = subprocess.run(
+        [sys.executable, BENCH / "sampling.py"], check=True, capture_output=True, text=True
+    )
+    replace_table(DOCS / "performance.md", "sampling", sampling.stdout)
+
     output = args.out / "speed.json"
     subprocess.run(
         [sys.executable, "-m", "pytest", BENCH, f"--benchmark-json={output}"], check=True

@@ -36,13 +36,18 @@ def every_candidate(results):
 
 
 def against_sampling(results):
-    rows = []
-    for result in results:
-        seconds = result["seconds"]
-        if "MC loop" in seconds:
-            gains = [seconds.get(name, 0) / seconds["ours"] for name in ("MC loop", "MC done well")]
-            rows.append([result["name"], *[f"{gain:.0f}×" if gain else "" for gain in gains]])
-    return _table(["work", "faster than a loop of 100 samples", "than 100 samples done well"], rows)
+    rows = [
+        [r["name"], f"{r['seconds']['sampling'] / r['seconds']['ours']:.0f}×"]
+        for r in results
+        if "sampling" in r["seconds"]
+    ]
+    return _table(["work", "faster than 100 samples by the sampling method"], rows)
+
+
+def sampling(results):
+    columns = ["sampling", "done well", "baal", "loop"]
+    rows = [[name, *[_ratio(seconds, c) for c in columns]] for name, seconds in results.items()]
+    return _table(["30 samples, in plain passes", *columns], rows)
 
 
 def memory(results):

@@ -98,6 +98,10 @@ void read(py::handle from, MaxPoolProblem& p) {
   F(maps), F(inputs), F(outputs), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
 }
 
+void read(py::handle from, DropoutProblem& p) {
+  F(size), F(sources), F(samples), F(first), F(strata), F(key), F(p), F(x), F(out);
+}
+
 template <class Problem>
 auto bound(Kernel<Problem> Kernels::*kernel) {
   return [kernel](const Kernels& kernels, py::handle from, int threads, int device, std::uintptr_t stream,
@@ -120,6 +124,7 @@ PYBIND11_MODULE(_native, module) {
       .def("steps", bound(&Kernels::steps))
       .def("lstm_backward", bound(&Kernels::lstm_backward))
       .def("max_pool", bound(&Kernels::max_pool))
+      .def("dropout", bound(&Kernels::dropout))
       .def("products_backward", bound(&Kernels::products_backward))
       .def("affine_backward", bound(&Kernels::affine_backward))
       .def("operands", bound(&Kernels::operands))

@@ -69,7 +69,7 @@ VP_INLINE Response relu_exact(Real m, Real v) {
   const Real mean = at_least_zero(m) + s * tail.excess;
   const Real var = v * at_least_zero(active - tail.excess * (tail.a + tail.excess));
   const Real at_kink = s == 0.f ? splat(0.f) : tail.density / s;
-  return {mean, var, active, 0.5f * at_kink, 2.f * mean * inactive, active - mean * at_kink};
+  return {mean, var, active, 0.5f * at_kink, 2.f * (mean * inactive), active - mean * at_kink};
 }
 
 // The same moments in two thirds of the operations, without the slopes: log₂ g and 1 / (Q/g − a)
@@ -185,7 +185,7 @@ VP_INLINE Response sigmoid_mixture(Real m, Real v) {
 // Far to the left σ(x) ≈ eˣ.
 VP_INLINE Response sigmoid_log_normal(Real m, Real v) {
   const Real mean = exponential(m + 0.5f * v), second = exponential(2.f * (m + v));
-  const Real var = second - mean * mean;
+  const Real var = at_least_zero(second - mean * mean);  // `second` underflows first
   return {mean, var, mean, 0.5f * mean, 2.f * var, second + var};
 }
 

@@ -143,6 +143,15 @@ struct MaxPoolProblem {
   float* out_var;
 };
 
+// Masks for `samples` samples from `first` on; csrc/masks.h has the scheme.
+struct DropoutProblem {
+  Index size, sources, samples, first, strata;  // x has a row for each sample, or one for all
+  std::uint32_t key;
+  double p;
+  const void* x;
+  void* out;
+};
+
 template <class Problem>
 using Kernel = void (*)(const Problem&, const Placement&);
 
@@ -152,6 +161,7 @@ struct Kernels {
   Kernel<StepsProblem> steps;
   Kernel<LstmBackwardProblem> lstm_backward;
   Kernel<MaxPoolProblem> max_pool;
+  Kernel<DropoutProblem> dropout;
   Kernel<ProductsBackwardProblem> products_backward;  // CPU only
   Kernel<AffineBackwardProblem> affine_backward;      // the rest is CUDA only
   Kernel<StagedProblem> operands, finish;

@@ -6,7 +6,7 @@ from torchvision.ops import StochasticDepth
 from truth import Forward, assert_as_sampled, assert_same, mc_dropout, random_moments, std_error
 
 import vpkernels as vp
-from vpkernels._convert import covariance
+from vpkernels._convert.methods.adjoint import covariance
 
 
 def adjoint(net, **options):

@@ -106,17 +106,11 @@ def test_warnings_come_once():
         assert_as_sampled(vp.convert(shared, rho=1)(x), mc_dropout(shared, x))
 
 
-def through_another_view(x):
-    buffer = torch.zeros(4, 4)
-    buffer[0].copy_(x[0])
-    return buffer
-
-
 @pytest.mark.parametrize(
     ("op", "message"),
     [
         (torch.sin, "calls torch.sin on an uncertain value.*register_rule"),
-        (lambda x: 1 / x, "as the divisor"),
+        (lambda x: 2**x, "an exponent that is a tensor"),
         (lambda x: x.argmax(), "argmax"),
         (lambda x: x.long(), "long"),
         (lambda x: x if x.sum() > 0 else -x, "no rule"),
@@ -127,7 +121,8 @@ def through_another_view(x):
         (lambda x: (x @ x.T).softmax(-1) @ x, "attention"),
         (lambda x: F.batch_norm(x, None, None, training=True), "running statistics"),
         (lambda x: torch.add(x, 1, out=torch.empty(4, 4)), "out="),
-        (through_another_view, "another view"),
+        (lambda x: x * torch.rand_like(x), "torch.rand, other than for"),
+        (lambda x: (lambda e: e / e.sum(1, True))(x.exp()) @ x, "attention"),
     ],
 )
 def test_what_has_no_rule_raises_and_names_the_module(op, message):

@@ -178,10 +178,11 @@ def test_stored_format_version_1():
     model = vp.convert(residual())
     model.load_state_dict(stored)
     assert model(torch.ones(4)).var.tolist() == [1 + 16 + 4] * 4
-    torch.testing.assert_close(dict(model.state_dict()), stored)
+    again = model.state_dict()
+    assert all(torch.equal(again[key], v) for key, v in stored.items() if "version" not in key)
     for change, message in (
         ({"rho.site.gone.weight": torch.tensor(0.0)}, "Unexpected.*gone"),
-        ({"rho.format_version": torch.tensor(2)}, "upgrade"),
+        ({"rho.format_version": torch.tensor(3)}, "upgrade"),
     ):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict({**stored, **change})

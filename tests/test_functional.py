@@ -360,3 +360,21 @@ def test_a_weight_of_more_than_2_to_the_31_elements():
     weight[-1, -1] = 3
     out = vf.linear(torch.ones(inputs), weight, dropout=0.5, rho=0.5)
     assert (out.mean[-1], out.var[-1]) == (3, 9) and not out.var[:-1].any()
+
+
+@pytest.mark.parametrize("approx", ["exact", "taylor", "cubature"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gelu", "silu", "elu", "selu", "softplus", "hardswish", "hardsigmoid", "relu6"),
+        *("leaky_relu", "softmax", "log_softmax"),
+    ],
+)
+def test_no_finite_input_gives_nan_forward_or_backward(name, approx):
+    sizes = torch.cat([torch.zeros(1), torch.logspace(-44, 18, 63), torch.logspace(-2, 3, 100)])
+    grid = torch.meshgrid(torch.cat([sizes, -sizes]), sizes, indexing="ij")
+    mean, var = (t.clone().requires_grad_() for t in grid)
+    out = getattr(vf, name)(M(mean, var), **{"dim": 0} if "max" in name else {}, approx=approx)
+    assert not out.mean.isnan().any() and (out.var >= 0).all()
+    for grad in torch.autograd.grad(tuple(out), (mean, var), (torch.ones_like(mean),) * 2):
+        assert not grad.isnan().any()

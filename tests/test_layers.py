@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from truth import assert_as_sampled, assert_same, mc_dropout, random_moments, sample, std_error
 
 import vpkernels as vp
-from vpkernels._convert.structure import leaves
+from vpkernels._convert.intercept.structure import leaves
 
 SHAPES = {"1d": (2, 4, 6), "2d": (2, 4, 6, 5), "3d": (2, 4, 4, 3, 4)}
 ARGUMENTS = {

@@ -144,11 +144,12 @@ def test_a_flag_used_for_noise_and_more_must_be_settled_by_the_user():
         def forward(self, x, training):
             return self.d(x) if training else x
 
-    with pytest.raises(ValueError, match="PassesTheFlag"):
-        vp.convert(PassesTheFlag(BranchesOnItsArgument))
+    assert vp.convert(PassesTheFlag(BranchesOnItsArgument))(torch.ones(1)).var.item() == 0.25
     net = nn.Sequential(Mixed())
     with pytest.raises(ValueError, match=r"module '0' \(Mixed\) uses self.training both"):
-        vp.convert(net)
+        vp.convert(net)(torch.ones(1))
+    with pytest.raises(Exception, match="call the converted model once"):
+        torch.export.export(vp.convert(net), (torch.ones(1),))
     assert vp.convert(net, training={"0": True})(torch.ones(1)).var.item() == pytest.approx(0.25)
     with pytest.raises(ValueError, match="does not have"):
         vp.convert(net, training={"1": True})

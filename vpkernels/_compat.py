@@ -1,11 +1,18 @@
 """Every use of torch's private API. tests/test_compat.py pins what each is taken to do."""
 
 import contextlib
-from collections.abc import Iterator
+import operator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
 
 def is_transformed() -> bool:
@@ -60,3 +67,128 @@ def checkpoint_frame() -> Any:
         if hasattr(cell.cell_contents, "recompute_fn"):
             return cell.cell_contents
     return None
+
+
+def is_eager() -> bool:
+    """Whether tensors are real, and no frame is being compiled or is about to be."""
+    return not (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
+
+
+def storageless(cls: type, like: Tensor) -> Tensor:
+    """A tensor of a subclass with `__torch_dispatch__`. Asking for its address raises."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        cls, like.shape, dtype=like.dtype, device=like.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_alias(a: Tensor, b: Tensor) -> bool:
+    """Also in inference mode, which does not record a view's base."""
+    return a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written to, where torch counts."""
+    return None if tensor.is_inference() else tensor._version
+
+
+SPARSE_MM = torch._C._sparse._sparse_mm  # type: ignore[attr-defined]
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def beneath_mode(mode: Any, function: Callable[..., Any], args: tuple) -> Any:
+    """Call with a torch function mode off the stack, if it is on top."""
+    depth = 0 if torch.compiler.is_compiling() else torch._C._len_torch_function_stack()
+    if depth == 0 or torch._C._get_function_stack_at(depth - 1) is not mode:
+        return function(*args)
+    torch._C._pop_torch_function_stack()
+    try:
+        return function(*args)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def leaving_modes_clean(function: Callable[[], Any], leave: Callable[[], None]) -> Any:
+    """Call both. KeyboardInterrupt can strike within any `with` or `finally`, so after an exception
+    torch's modes are put back from a record, and `leave` is called again."""
+    modes = [
+        torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())
+    ]
+    depth, records = torch._C._len_torch_dispatch_stack(), torch.is_grad_enabled()
+    try:
+        result = function()
+        leave()
+        return result
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, KeyboardInterrupt):
+            cause = cause.__context__  # it may have made the `with` blocks around it fail
+        if cause is not None:  # a context that was cut short ends when it is freed
+            traceback.clear_frames(cause.__traceback__)
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+        while torch._C._len_torch_dispatch_stack() > depth:
+            _pop_mode()
+        torch.set_grad_enabled(records)
+        leave()
+        if cause is None or cause is error:
+            raise
+        raise cause from None
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
+def mend_dynamo_matmul() -> None:
+    """For `value @ tensor` Dynamo swaps the operands and then, lacking this entry, calls the
+    unreflected matmul: silently the wrong product if both are square."""
+    from torch._dynamo.variables import builtin
+
+    builtin.populate_builtin_to_tensor_fn_map()
+    for op in (operator.matmul, operator.imatmul):
+        builtin.BUILTIN_TO_TENSOR_RFN_MAP[op] = Tensor.__rmatmul__
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Neither as a frame of its own, nor any that it calls."""
+    frames = torch._dynamo.types
+    skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch.compiler.disable, but usable while tracing."""
+    return torch._dynamo.disable(function)
+
+
+def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """What an op of the dispatcher changes in place. Batch norm's schema does not admit to it."""
+    schema = getattr(op, "_schema", None)
+    if schema is None or not (schema.is_mutable or "batch_norm" in schema.name):
+        return []
+    given = {**dict(zip([a.name for a in schema.arguments], args, strict=False)), **kwargs}
+    names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    names += ["running_mean", "running_var"] if given.get("training") else []
+    return [given.get(name) for name in names]

@@ -102,11 +102,15 @@ class Moments:
             return self * 2
         if isinstance(other, Moments):
             return Moments(self.mean + other.mean, widen(self.var) + other.var)
-        mean = self.mean + other
+        return self._shifted(self.mean + other)
+
+    def _shifted(self, mean: Tensor) -> "Moments":
         return Moments(mean, self.var.to(var_dtype(mean.dtype)).expand_as(mean))
 
     def __sub__(self, other: "Moments | Tensor | float") -> "Moments":
-        return self * 0 if other is self else self.__add__(-other)
+        if isinstance(other, Moments):
+            return self * 0 if other is self else self.__add__(-other)
+        return self._shifted(self.mean - other)  # negating would wrap an unsigned tensor around
 
     def __rsub__(self, other: "Tensor | float") -> "Moments":
         return self.__neg__().__add__(other)
@@ -143,6 +147,11 @@ class Moments:
         direct, reflected = _OPERATORS[name]
         a, b = args
         return getattr(a, direct)(b) if isinstance(a, Moments) else getattr(b, reflected)(a)
+
+
+def cast(x: Moments, mean: Tensor) -> Moments:
+    """x, given its mean on another device or in another dtype."""
+    return Moments(mean, x.var.to(mean.device, var_dtype(mean.dtype)))
 
 
 def from_op(pair: Pair) -> Moments:

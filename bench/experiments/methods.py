@@ -1,9 +1,7 @@
 """Accuracy and cost of each method on networks trained on Fashion-MNIST, and on DistilBERT."""
 
-import sys
 import warnings
 from functools import partial
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import networks
@@ -15,9 +13,6 @@ from scipy.stats import spearmanr
 from torch import nn
 
 import vpkernels as vp
-
-sys.path.append(str(Path(__file__).parent.parent))
-from baselines import mc_done_well, mc_loop
 
 COUNTS = [3, 10, 30, 100, 300]
 REVIEWS = [  # written by a language model for this benchmark
@@ -40,23 +35,17 @@ REVIEWS = [  # written by a language model for this benchmark
 ]
 
 
-class RowLSTM(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm = vp.nn.LSTM(28, 64, batch_first=True, input_dropout=0.2, recurrent_dropout=0.2)
-        self.head = nn.Linear(64, 10)
-
-    def forward(self, images):
-        return self.head(self.lstm(images[:, 0])[0][:, -1])
-
-
 MODELS = {  # with their epochs and learning rates
     "MLP": (networks.deep_mlp, 8, 1e-3),
     "small CNN": (networks.small_cnn, 3, 2e-3),
     "CNN with Dropout2d": (networks.channel_dropout_cnn, 3, 2e-3),
-    "LSTM": (RowLSTM, 3, 2e-3),
+    "LSTM": (networks.RowLSTM, 3, 2e-3),
     "TransformerEncoder": (networks.RowTransformer, 2, 2e-3),
 }
+
+
+def sampling(net, samples):
+    return vp.convert(net, method="sampling", samples=samples)
 
 
 def prepare(make, epoch_count, rate, training, x, samples, has_forward_method):
@@ -65,7 +54,7 @@ def prepare(make, epoch_count, rate, training, x, samples, has_forward_method):
     reference, model = vp.monte_carlo(net, x, samples=samples), vp.convert(net)
     if has_forward_method:
         vp.calibrate(model, [training[0][: 4 * len(x)]], samples=min(100, samples))
-    curve = [std_error(vp.monte_carlo(net, x, samples=min(n, samples)), reference) for n in COUNTS]
+    curve = [std_error(sampling(net, min(n, samples))(x), reference) for n in COUNTS]
     return {
         "state": model.state_dict(),
         "weights": net.state_dict(),
@@ -97,9 +86,10 @@ def measure(net, saved, x, has_forward_method):
     return dict(zip(methods, zip(errors, times, strict=True), strict=True)), plain
 
 
+@torch.no_grad()
 def against_sampling(name, net, x, results, curve, axis):
-    times = seconds(*[partial(mc_done_well(net, count), x) for count in COUNTS], laps=3)
-    axis.loglog(np.array(times) * 1e3, curve, "o-", color="grey", label="MC dropout, done well")
+    times = seconds(*[partial(sampling(net, count), x) for count in COUNTS], laps=3)
+    axis.loglog(np.array(times) * 1e3, curve, "o-", color="grey", label="sampling")
     for count, time, error in zip(COUNTS, times, curve, strict=True):
         axis.annotate(
             count, (time * 1e3, error), xytext=(4, 4), textcoords="offset points", color="grey"
@@ -109,9 +99,8 @@ def against_sampling(name, net, x, results, curve, axis):
         axis.loglog(time * 1e3, error, marker, markersize=9, label=method)
         worth = samples_worth(error, curve)
         timed = min(worth, 100)  # beyond this the time is proportional to the count
-        calls = [partial(sample(net, timed), x) for sample in (mc_loop, mc_done_well)]
-        equal = [t * worth / timed for t in seconds(*calls, laps=3)]
-        rows.append([name, method, worth, *[f"{t / time:.1f}×" for t in equal]])
+        (sampled,) = seconds(partial(sampling(net, timed), x), laps=3)
+        rows.append([name, method, worth, f"{sampled * worth / timed / time:.1f}×"])
     axis.set(title=f"{name}, batch {len(x)}", xlabel="time (ms)", ylabel="std error")
     return rows
 
@@ -179,13 +168,7 @@ def main():
     report(
         args.out / "methods.md", ["model", "forward, ρ = 0", "forward, calibrated", "adjoint"], rows
     )
-    header = [
-        "model",
-        "method",
-        "samples of equal accuracy",
-        "faster than that loop",
-        "than those done well",
-    ]
+    header = ["model", "method", "samples of equal accuracy", "faster than those"]
     report(args.out / "equal-accuracy.md", header, speed_ups)
 
 

@@ -1,7 +1,9 @@
-"""The networks that the experiments, benchmarks and tests use, in plain torch."""
+"""The networks that the experiments, benchmarks and tests use."""
 
 import torch
 from torch import nn
+
+import vpkernels as vp
 
 
 def deep_mlp():
@@ -33,6 +35,16 @@ def channel_dropout_cnn():
         *(nn.Conv2d(32, 64, 3, 2, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.Dropout2d(0.2)),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     )
+
+
+class RowLSTM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = vp.nn.LSTM(28, 64, batch_first=True, input_dropout=0.2, recurrent_dropout=0.2)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, images):
+        return self.head(self.lstm(images[:, 0])[0][:, -1])
 
 
 class RowTransformer(nn.Module):

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with VP_LANES and VP_KERNELS set by setup.py.
+#include "dropout.h"
 #include "products_backward.h"
 #include "recurrent.h"
 
-const vp::Kernels vp::VP_KERNELS = {activation, affine, steps, lstm_backward, max_pool, products_backward};
+const vp::Kernels vp::VP_KERNELS = {activation, affine, steps, lstm_backward, max_pool, dropout, products_backward};

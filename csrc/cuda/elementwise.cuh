@@ -1,7 +1,9 @@
-// Activations and max pooling.
+// Activations, max pooling and dropout.
 #pragma once
 
 #include "device.cuh"
+// After device.cuh, which defines VP_INLINE.
+#include "../masks.h"
 
 namespace vp {
 namespace {
@@ -37,6 +39,21 @@ __global__ void __launch_bounds__(kThreads) max_pool_kernel(MaxPoolProblem p) {
       best = tap ? larger(best, x) : x;
     }
     store<T>(p.out_mean, i, best.mean), p.out_var[i] = best.var;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) dropout_kernel(DropoutProblem p) {
+  const float scale = 1 / (1 - p.p), share = p.p * p.strata;
+  for (Index i = thread_index(); i < p.size; i += thread_count()) {
+    const std::uint32_t element = element_bits(i, p.key);
+    float left = 0.f;
+    for (Index sample = p.first - p.first % p.strata; sample < p.first + p.samples; ++sample) {
+      if (sample % p.strata == 0) left = drops_in_group(element, sample_bits(2 * sample + 1, p.key), share);
+      const bool dropped = is_dropped(element, sample_bits(2 * sample, p.key), p.strata - sample % p.strata, left);
+      if (const Index row = sample - p.first; row >= 0)
+        store<T>(p.out, row * p.size + i, load<T>(p.x, row % p.sources * p.size + i) * (dropped ? 0.f : scale));
+    }
   }
 }
 

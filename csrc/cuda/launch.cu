@@ -115,8 +115,13 @@ void max_pool(const MaxPoolProblem& p, const Placement& placement) {
   });
 }
 
+void dropout(const DropoutProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) { launch_over(p.size, dropout_kernel<decltype(zero)>, p, placement); });
+}
+
 }  // namespace
 
-const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, nullptr, affine_backward, operands, finish};
+const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, dropout, nullptr,
+                              affine_backward, operands, finish};
 
 }  // namespace vp

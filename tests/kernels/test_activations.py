@@ -6,6 +6,7 @@ from truth import assert_near, assert_same, in_float64, integrate, random_moment
 
 import vpkernels as vp
 from vpkernels import functional as vf
+from vpkernels._ops import dispatch
 
 NAMES = ["relu", "sigmoid", "tanh"]
 APPROXIMATIONS = ["exact", "probit", "taylor"]
@@ -150,3 +151,19 @@ def test_half_precision_has_a_float32_variance(device, name, dtype):
     assert_near(out.mean, expected.mean, 2 * torch.finfo(dtype).eps)
     torch.testing.assert_close(out.var.cpu().double(), expected.var, rtol=1e-3, atol=1e-12)
     assert torch.autograd.grad(out.mean.sum() + out.var.sum(), x.mean)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("approx", ["exact", "probit", "taylor"])
+@pytest.mark.parametrize("name", ["relu", "sigmoid", "tanh"])
+def test_no_finite_input_gives_nan_forward_or_backward(device, name, approx):
+    # Autograd's own intermediate gradients overflow within a factor of two of the largest float.
+    wide = torch.logspace(-44, 38 if dispatch._choice.forced == "reference" else 38.5, 61)
+    sizes = torch.cat([torch.zeros(1), wide, torch.linspace(0.1, 140, 60)])
+    if dispatch._choice.forced in ("cpu", "reference"):  # the others are emulated, and slow
+        sizes = torch.cat([sizes, torch.logspace(-3, 4, 400)])
+    grid = torch.meshgrid(torch.cat([sizes, -sizes]), sizes, indexing="ij")
+    mean, var = (t.flatten().to(device).requires_grad_() for t in grid)
+    out = getattr(vf, name)(vp.Moments(mean, var), approx=approx)
+    assert out.mean.isfinite().all() and out.var.isfinite().all() and (out.var >= 0).all()
+    for grad in torch.autograd.grad(tuple(out), (mean, var), (torch.ones_like(mean),) * 2):
+        assert not grad.isnan().any()

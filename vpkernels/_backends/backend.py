@@ -13,6 +13,7 @@ from .problems import (
     ActivationProblem,
     AffineBackwardProblem,
     AffineProblem,
+    DropoutProblem,
     MaxPoolProblem,
     Problem,
     StepsProblem,
@@ -138,6 +139,13 @@ class Backend(ABC):
         out = empty_moments(mean, maps, outputs)
         tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
         self.solve(MaxPoolProblem(maps, inputs, outputs, taps, *tensors, *out))
+        return out
+
+    def dropout(self, x: Tensor, samples: range, strata: int, key: int, p: float) -> Tensor:
+        """Draws for these samples. `x` has one row for each, or one for all."""
+        out = x.new_empty((len(samples), *x.shape[1:]))
+        sizes = math.prod(x.shape[1:]), len(x), len(samples)
+        self.solve(DropoutProblem(*sizes, samples.start, strata, key, p, x.contiguous(), out))
         return out
 
     def steps(

@@ -31,6 +31,7 @@ _ENTRY_POINTS = {
     problems.StepsProblem: "steps",
     problems.LstmBackwardProblem: "lstm_backward",
     problems.MaxPoolProblem: "max_pool",
+    problems.DropoutProblem: "dropout",
 }
 
 

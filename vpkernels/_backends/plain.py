@@ -11,7 +11,7 @@ from .._moments import widen
 from . import problems
 from .backend import Backend, Route, solve_steps
 from .problems import Problem, whole_rho
-from .reference import activations, affine, pooling, recurrent
+from .reference import activations, affine, masks, pooling, recurrent
 from .reference.affine import Planes
 
 
@@ -83,7 +83,14 @@ def _lstm_backward(p: problems.LstmBackwardProblem) -> None:
     _store((*p.to_gates[:, rows], p.to_c_mean, p.to_c_var), (*found[:2], joint.spread, *found[2:]))
 
 
+def _dropout(p: problems.DropoutProblem) -> None:
+    samples = range(p.first, p.first + p.samples)
+    drops = masks.drops(p.size, samples, p.strata, p.key, p.p, p.x.device).view(p.out.shape)
+    p.out.copy_(widen(p.x) * ~drops * (1 / (1 - p.p)))
+
+
 _SOLVERS: dict[type, Route] = {
+    problems.DropoutProblem: _dropout,
     problems.ActivationProblem: _activation,
     problems.AffineProblem: _affine,
     problems.AffineBackwardProblem: _affine_backward,

@@ -220,6 +220,25 @@ class MaxPoolProblem(NamedTuple):
         return (self.maps * self.outputs).bit_length() // 2, self.taps.bit_length()
 
 
+class DropoutProblem(NamedTuple):
+    size: int
+    sources: int
+    samples: int
+    first: int
+    strata: int
+    key: int
+    p: float
+    x: Annotated[Tensor, "sources size"]
+    out: Annotated[Tensor, "-> samples size"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.x
+
+    def kind(self) -> tuple:
+        return (self.size * self.samples).bit_length() // 2, self.strata > 1
+
+
 Problem = Any  # one of the above
 
 

@@ -1,138 +1,244 @@
 """`vp.convert` and the module that it returns."""
 
+import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from .._backends.reference.affine import Rho
-from .._options import Approx, activation_for
+from .._compat import uncompiled
+from .._options import Approx
 from ..nn._base import HasRho, Switchable
-from ..nn._recurrent import adopt
-from .adjoint_run import AdjointRun
-from .bytecode import mentions
-from .dynamo import prepare_dynamo
-from .parameters import checked_weight_var, uncertain_parameters
+from .estimator import Estimator
+from .intercept.dynamo import prepare_dynamo
+from .intercept.scope import describe
+from .noise.parameters import checked_weight_var
+from .options import Options, make_options
+from .private_copy import hollow_copy, unwrapped
 from .rho_table import RhoTable
-from .run import Observer, Run
-from .scope import describe
-from .shadow import noisy_shadow, resolve_flags, shadow
+from .stored import loaded_options, saved_options, traits_of
 
-_RNN_CLASSES = {"LSTM", "GRU", "RNN", "RNNBase"}
+
+def _option(name: str) -> Any:
+    def change(self: "Converted", value: Any) -> None:
+        self._build(dataclasses.replace(self._estimator.options, **{name: value}))
+
+    return property(lambda self: getattr(self._estimator.options, name), change)
+
+
+def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
+    model._estimator.written_back()
+    model._refresh()
+
+
+@torch.compiler.assume_constant_result
+def _refresh_while_tracing(model: Any) -> None:
+    model._refresh()
 
 
 class Converted(Switchable):
     """Returns what the model does, with Moments for each floating-point tensor."""
 
-    def __init__(
-        self,
-        net: nn.Module,
-        rho: float,
-        approx: Approx,
-        method: str,
-        weight_var: Mapping[str, Tensor] | None,
-        training: Mapping[str, bool] | None,
-        outputs: Callable[[Any], Any] | None,
-        batch_dim: int,
-        max_outputs: int,
-    ) -> None:
-        super().__init__()
-        plain = shadow(net)
-        self._plain = (plain,)  # in a tuple, so as not to be a second child with the same weights
-        self._training = dict(training or {})
-        self._flags = resolve_flags(plain, training)
-        self._weight_var = checked_weight_var(plain, weight_var)
-        self.approx, self.method, self.training = approx, method, False
-        self._outputs, self._batch_dim, self._max_outputs = outputs, batch_dim, max_outputs
-        self._warned: set[str] = set()
+    _is_converted = True
+    _estimator: Estimator
+    method, approx, samples, seed = map(_option, ("method", "approx", "samples", "seed"))
 
-        self.net = noisy_shadow(plain, self._flags)
-        modules = list(self.net.modules())
-        scopes: list[Any] = [module.forward for module in modules]
-        sites = [site for s in scopes for site in (*s.weight_sites.values(), *s.op_sites.values())]
-        self.rho = RhoTable(sites, rho)
-        for scope, module in zip(scopes, modules, strict=True):
-            if isinstance(module, HasRho) and module.rho.item() != 0:
+    def __init__(self, net: nn.Module, rho: float, options: Options) -> None:
+        super().__init__()
+        self.training = False
+        self.net, self.rho = nn.Module(), RhoTable([], rho)
+        self._start(net, options)
+        for scope in self._estimator.copy.scopes:
+            layer = net.get_submodule(scope.path)
+            if isinstance(layer, HasRho) and layer.rho.item() != 0:
                 for site in scope.weight_sites.values() or scope.op_sites.values():
-                    self.rho[site] = module.rho
-        # torch.compile refuses torch's recurrent classes, but a forward may test for one.
-        if not any(mentions(kind, _RNN_CLASSES) for kind in {type(module) for module in modules}):
-            for module in modules:
-                adopt(module)
-        parameters = uncertain_parameters(self.net, self._weight_var)
-        for parameter in parameters.values():
-            parameter.module.__dict__[parameter.name] = parameter
-        self._gaussian_parameters = list(parameters)
+                    self.rho[site] = layer.rho
+
+    def _start(self, net: nn.Module, options: Options) -> None:
+        self._warned: set[str] = set()
+        self._build(options, net)
+        if _after_loading not in self._load_state_dict_post_hooks.values():
+            self.register_load_state_dict_post_hook(_after_loading)
+
+    def _build(self, options: Options, net: nn.Module | None = None) -> None:
+        with torch.inference_mode(False):
+            estimator = Estimator(self._estimator.net if net is None else net, options)
+        self._estimator, self.net = estimator, estimator.copy.root
+        by_scope = [(*s.weight_sites.values(), *s.op_sites.values()) for s in estimator.copy.scopes]
+        self.rho.fit_to([site for sites in by_scope for site in sites], traits_of(estimator.net))
+
+    def _refresh(self) -> Estimator:
+        """Follow the user's model, if an attribute, a layer or a hook of it has changed."""
+        if self._estimator.is_outdated():
+            self._build(self._estimator.options)
+        return self._estimator
 
     def train(self, mode: bool = True) -> "Converted":
-        """Changes nothing: which modules count as training was settled at conversion."""
+        """Changes nothing: the noise is that of the model's train(), whatever mode it is in."""
         self.training = mode
         return self
 
-    def _call(self, net: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        output = net(*args, **kwargs)
-        return output if self._outputs is None else self._outputs(output)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Converted":
+        if recurse:
+            self._estimator.net._apply(fn)
+            self._build(self._estimator.options)
+        return self
 
-    def _run(
-        self,
-        args: tuple,
-        kwargs: dict[str, Any],
-        rhos: Mapping[str, Rho] | None = None,
-        observer: Observer | None = None,
-        full_covariance: bool = False,
-    ) -> tuple[Any, Run]:
-        net = self.net
-        if rhos is None:
-            in_graph = torch.compiler.is_compiling() or torch.cuda.is_initialized()
-            rhos = self.rho.tensors if in_graph else self.rho.numbers
-        settings: Any = net.forward, rhos, self.approx, observer
-        if self.method == "adjoint":
-            run: Run = AdjointRun(*settings, self._batch_dim, self._max_outputs, full_covariance)
+    def _estimate(self, args: tuple, kwargs: dict[str, Any], full: bool = False) -> Any:
+        estimator = self._refresh()
+        if estimator.is_sampled:
+            output, run = estimator.sample((args, kwargs), full)
         else:
-            run = Run(*settings)
-        return run.execute(lambda *a, **k: self._call(net, a, k), args, kwargs), run
+            rhos = self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers
+            output, run = estimator.propagate((args, kwargs), rhos, full=full)
+        self._warn_about(estimator, run)
+        return output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        if is_compiling:
+            _refresh_while_tracing(self)
         if not self._propagation_on:
-            return self._call(self._plain[0], args, kwargs)
+            estimator = self._estimator if is_compiling else self._refresh()
+            output, select = estimator.plain(*args, **kwargs), estimator.options.outputs
+            return output if select is None else select(output)
+        if not is_compiling:
+            return self._estimate(args, kwargs)
+        if self._estimator.options.method != "forward":
+            if torch.compiler.is_exporting():
+                raise RuntimeError(
+                    f'the {self.method} method cannot be exported; use method="forward"'
+                )
+            return uncompiled(Converted._estimate)(self, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             prepare_dynamo()
-        output, run = self._run(args, kwargs)
-        if not torch.compiler.is_compiling():
-            self._warn_about(run)
-        return output
+        return self._estimator.propagate((args, kwargs), self.rho.tensors)[0]
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
         """For each output, the (rows, K, K) covariance of each row's K flattened values."""
-        if self.method != "adjoint":
+        if self.method == "forward":
             raise RuntimeError(
                 'the forward method has no covariances; use vp.convert(net, method="adjoint")'
             )
-        return self._run(args, kwargs, full_covariance=True)[0]
+        return self._estimate(args, kwargs, full=True)
 
-    def _warn_about(self, run: Run) -> None:
-        if not run.sources and not self._gaussian_parameters:
-            self._warn_once(
-                "certain",
+    def _warn_about(self, estimator: Estimator, run: Any) -> None:
+        found = {**estimator.warnings, **(run.warnings if run else {})}
+        if run is not None and not (
+            run.sources or estimator.gaussians or estimator.plan.random_functions
+        ):
+            found["certain"] = (
                 "nothing in the model is random, so every variance is zero. It needs dropout with "
-                "p > 0, a vp.nn noise layer, weight_var or an uncertain input",
+                "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
             )
-        shared = [source for source in run.sources if source[2]]
-        if shared and self.method == "forward" and not (self.rho.default or self.rho.keys()):
-            path, kind, _ = shared[0]
-            self._warn_once(
-                "shared",
-                f"{describe(path, self.net.get_submodule(path))} shares one {kind} draw among many "
-                "elements, which ρ = 0 takes as independent, so variances can be far too small. "
-                'Run vp.calibrate, or convert with method="adjoint"',
-            )
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
+        if estimator.options.method == "forward" and "shared" not in self._warned:
+            shared = next((source for source in run.sources if source.is_shared), None)
+            if shared and not (self.rho.default or self.rho.keys()):
+                found["shared"] = (
+                    f"{describe(shared.path, self.net.get_submodule(shared.path))} shares one "
+                    f"{shared.kind} draw among many elements, which ρ = 0 takes as independent, so "
+                    "variances can be far too small. Run vp.calibrate, or convert with "
+                    'method="adjoint"'
+                )
+        if self.rho.misfit is not None:
+            found["misfit"] = f"the model has changed since it was calibrated: {self.rho.misfit}"
+        for topic in found.keys() - self._warned:
             self._warned.add(topic)
-            warnings.warn(message, stacklevel=6)
+            warnings.warn(found[topic], stacklevel=6)
+
+    # Storage
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "_modules": {**self._modules, "net": None}}
+        estimator = state.pop("_estimator")
+        fields = {f.name: getattr(estimator.options, f.name) for f in dataclasses.fields(Options)}
+        return {**state, "_source": estimator.net, "_options": fields}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_plain" in state:  # format 1
+            names = (
+                "_weight_var",
+                "_training",
+                "_outputs",
+                "_batch_dim",
+                "_max_outputs",
+                "approx",
+                "method",
+            )
+            state["_options"] = {name.lstrip("_"): state.pop(name) for name in names}
+            state["_source"] = state.pop("_plain")[0]
+            del state["_flags"], state["_gaussian_parameters"]
+        net, options = state.pop("_source"), Options(**state.pop("_options"))
+        super().__setstate__(state)
+        self._start(net, options)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._refresh()
+        return super().state_dict(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(
+            {prefix + k: v for k, v in saved_options(self._estimator.options).items()}
+        )
+
+    def _options_in(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[Options, bool]:
+        """Raises if any part of the state would be refused, so that none is loaded."""
+        estimator = self._refresh()
+        saved = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
+        try:
+            self.rho.check_state(saved, "rho.")
+            if "options" not in saved:
+                return estimator.options, False
+            options, had_outputs = loaded_options(saved, estimator.options, estimator.net)
+            Estimator(estimator.net, options)
+        except (ValueError, TypeError) as cause:
+            raise RuntimeError(
+                f"cannot load this state, and nothing has changed: {cause}"
+            ) from None
+        return options, had_outputs
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As torch's, except that a state that is refused changes nothing."""
+        self._options_in(state_dict, "")
+        trial = nn.Module()
+        trial.net, trial.rho = hollow_copy(self._estimator.net), self.rho.blank()
+        rest: Any = OrderedDict((k, v) for k, v in state_dict.items() if not _is_option(k))
+        rest._metadata = getattr(state_dict, "_metadata", None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that copying to a meta tensor does nothing
+            trial.load_state_dict(rest, strict)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list,
+        unexpected: list,
+        errors: list,
+    ) -> None:
+        options, had_outputs = self._options_in(state_dict, prefix)
+        self._build(options)
+        if had_outputs and options.outputs is None:
+            warnings.warn(
+                "the saved model had an outputs= function, which is not stored: "
+                "pass it to vp.convert again",
+                stacklevel=1,
+            )
+        others = {k: v for k, v in state_dict.items() if not _is_option(k[len(prefix) :])}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+
+
+def _is_option(key: str) -> bool:
+    return key == "options" or key.startswith("weight_var.")
 
 
 def convert(
@@ -140,29 +246,34 @@ def convert(
     *,
     rho: float = 0.0,
     approx: Approx = "exact",
-    method: Literal["forward", "adjoint"] = "forward",
+    method: Literal["forward", "adjoint", "sampling"] = "forward",
     weight_var: Mapping[str, Tensor] | None = None,
     training: Mapping[str, bool] | None = None,
+    noise: Sequence[str] | None = None,
     outputs: Callable[[Any], Any] | None = None,
     batch_dim: int = 0,
     max_outputs: int = 256,
+    samples: int = 30,
+    seed: int | None = None,
 ) -> Converted:
     """A module that is called like `net` and returns the mean and variance of its MC dropout.
 
-    It shares `net`'s parameters and leaves `net` as it is.
+    It shares `net`'s parameters, follows changes to `net`, and leaves `net` as it is.
 
     rho: the ρ of every site that `vp.calibrate` has not fitted.
-    method: "forward" is one pass; "adjoint" keeps correlations, for one more pass per output value.
+    method: "forward" is one pass; "adjoint" keeps correlations, for one more pass per output value;
+        "sampling" is MC dropout itself, batched, and takes any model.
     weight_var: posterior variances of linear and convolution parameters, by parameter name.
     training: module paths to run as in training (True) or evaluation (False), where it is unclear.
+    noise: glob patterns; only the noise of modules whose path, or an ancestor's, matches is on.
     outputs: a function of torch ops applied to `net`'s result, to choose what is returned.
-    batch_dim: the outputs' batch axis, for the adjoint method.
+    batch_dim: the outputs' batch axis, for the adjoint method and for covariances.
     max_outputs: the most values per row that the adjoint method takes on.
+    samples, seed: of the sampling method. With a seed every call draws the same masks.
     """
-    activation_for(None, approx)
-    if method not in ("forward", "adjoint"):
-        raise ValueError(f'method must be "forward" or "adjoint", got {method!r}')
-    with torch.inference_mode(False):
-        return Converted(
-            net, rho, approx, method, weight_var, training, outputs, batch_dim, max_outputs
-        )
+    net = unwrapped(net)
+    options = make_options(
+        checked_weight_var(net, weight_var), training, noise, method=method, approx=approx,
+        outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
+    )  # fmt: skip
+    return Converted(net, rho, options)

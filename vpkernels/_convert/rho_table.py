@@ -1,6 +1,7 @@
 """A converted model's ρ, one per site, and its stored format (docs/api.md, "Stored formats")."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 
 from .._ops.rho import hand_over
 from ..nn._base import stored_rho
+from .stored import as_tensor, from_tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class RhoTable(nn.Module):
@@ -19,6 +21,10 @@ class RhoTable(nn.Module):
     checkpoint loads before the first call, and torch.compile sees a change of ρ only as new data.
     """
 
+    # Pickles of format 1 lack these.
+    traits: Mapping[str, Any] = MappingProxyType({})  # of the model, as `stored.traits_of` has them
+    misfit: str | None = None  # how the model has changed since a site was last set
+
     def __init__(self, sites: Iterable[str], default: float) -> None:
         super().__init__()
         self._default = stored_rho(default).item()
@@ -27,6 +33,25 @@ class RhoTable(nn.Module):
             self.tensors, self._default
         )  # eager calls on the CPU read these
         self._set_sites: list[str] = []
+
+    def _misfit(self, fitted: Mapping[str, Any]) -> str | None:
+        changed = (name for name, now in self.traits.items() if fitted.get(name, now) != now)
+        return next((f"{n} was {fitted[n]} and is {self.traits[n]}" for n in changed), None)
+
+    def fit_to(self, sites: Iterable[str], traits: Mapping[str, Any]) -> None:
+        """Sites that the model still has keep their values."""
+        fitted, self.traits = self.traits, traits
+        self.misfit = (self.misfit or self._misfit(fitted)) if self._set_sites else None
+        self.tensors = {
+            s: self.tensors[s] if s in self.tensors else stored_rho(self._default) for s in sites
+        }
+        self.numbers = {site: self.numbers.get(site, self._default) for site in self.tensors}
+        self._set_sites = [site for site in self._set_sites if site in self.tensors]
+
+    def blank(self) -> "RhoTable":
+        table = RhoTable(self.tensors, 0.0)
+        table.traits = self.traits
+        return table
 
     @property
     def default(self) -> float:
@@ -43,7 +68,7 @@ class RhoTable(nn.Module):
 
     def reset(self, default: float = 0.0) -> None:
         """Forget the sites' own values."""
-        self._set_sites = []
+        self._set_sites, self.misfit = [], None
         self.default = default
 
     def _check(self, site: str) -> None:
@@ -59,6 +84,7 @@ class RhoTable(nn.Module):
     def __setitem__(self, site: str, rho: float | Tensor) -> None:
         self._check(site)
         self._store(site, stored_rho(rho, f"rho of {site!r}"))
+        self.misfit = None
         if site not in self._set_sites:
             self._set_sites.append(site)
 
@@ -75,8 +101,31 @@ class RhoTable(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
         destination[prefix + "default"] = stored_rho(self.default)
+        if self._set_sites:
+            destination[prefix + "fitted_to"] = as_tensor(dict(self.traits))
         for site in self._set_sites:
             destination[f"{prefix}site.{site}"] = self.tensors[site].clone()
+
+    def check_state(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Raises ValueError if it cannot be loaded."""
+        saved = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
+        version = int(saved.pop("format_version", FORMAT_VERSION))
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ValueError(
+                f"{prefix}format_version is {version}, but this release of vpkernels reads "
+                f"versions 1 to {FORMAT_VERSION}; upgrade it"
+            )
+        if "fitted_to" in saved and (misfit := self._misfit(from_tensor(saved.pop("fitted_to")))):
+            raise ValueError(f"the calibration is for another model: {misfit} here")
+        for key, value in saved.items():
+            stored_rho(value, prefix + key)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As torch's, except that a state that is refused changes nothing."""
+        nn.Module.load_state_dict(self.blank(), state_dict, strict)
+        return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(
         self,
@@ -93,14 +142,13 @@ class RhoTable(nn.Module):
             missing_keys += missing
             unexpected_keys += [prefix + key for key in saved]
             return
-        version = int(saved.pop("format_version"))
-        if version != FORMAT_VERSION:
-            error_msgs.append(
-                f"{prefix}format_version is {version}, but this release of vpkernels reads "
-                f"version {FORMAT_VERSION}; upgrade it"
-            )
-            return
-        values = {key: stored_rho(value, prefix + key) for key, value in saved.items()}
+        try:
+            self.check_state(state_dict, prefix)
+        except ValueError as cause:
+            return error_msgs.append(str(cause))
+        values = {
+            k: stored_rho(v) for k, v in saved.items() if k not in ("format_version", "fitted_to")
+        }
         self.reset(values.pop("default").item())
         for key, value in values.items():
             if key.startswith("site.") and key[len("site.") :] in self.tensors:

@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 from .. import functional as vf
 from .. import scores
-from .._convert.structure import map_leaves, moments_in
+from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.options import check_samples
 from .._moments import Moments, widen
 from .._seeding import seeded
 from ..functional._checks import non_negative
-from .monte_carlo import Sampler, as_call, check_samples, sample_moments
+from .monte_carlo import Reference, as_call
 from .std_error import log_std_ratio
 from .subject import Subject
 
@@ -206,8 +207,10 @@ def calibrate(
     subject = Subject(model)
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
-    if subject.is_adjoint:
-        raise ValueError("the adjoint method keeps correlations itself and needs no calibration")
+    if subject.method != "forward":
+        raise ValueError(
+            f"the {subject.method} method keeps correlations itself and needs no calibration"
+        )
     if isinstance(batches, Tensor | Mapping | Moments):
         raise TypeError("batches must be an iterable of batches; for a single batch pass [batch]")
     check_samples(samples)
@@ -233,10 +236,10 @@ def calibrate(
         if objective == "likelihood":
             subject.store({}, everywhere=_fit_likelihood(subject, parsed, noise_var))
             return
-        sampler, held = Sampler(subject.model), []
+        reference, held = Reference(subject.model), []
         for batch in parsed:
             args, kwargs = map_leaves(trackable, batch[:2])
-            sampled = moments_in(sample_moments(sampler, args, kwargs, samples))
+            sampled = moments_in(reference.moments((args, kwargs), samples)[0])
             held.append(_Batch(args, kwargs, [y.var for y in sampled]))
         _require_data(len(held))
         subject.store(_fit_monte_carlo(subject, held, bar))

@@ -1,34 +1,38 @@
 """How far a model's propagated moments are from MC dropout."""
 
+import collections
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._convert.model import convert
-from .._convert.structure import leaves, moments_in
+from .._convert.estimator import Estimator
+from .._convert.intercept.structure import leaves, moments_in
+from .._convert.methods.sampling.loop import is_float_tensor
+from .._convert.noise.draws import copied
+from .._convert.options import Options, check_samples
 from .._moments import Moments, widen
 from .._seeding import accelerator_in_use, seeded
-from .monte_carlo import (
-    RunningMoments,
-    Sampler,
-    as_call,
-    check_samples,
-    copied,
-    is_float_tensor,
-)
+from .monte_carlo import Reference, as_call
 from .report import Agreement, Report
 from .std_error import log_std_ratio, variance_floor
 from .subject import Subject
 
 _WATCHED_ELEMENTS = 4096  # of each module's output
+_TIMED_SAMPLES = 16
 _GOOD = 0.1
 _ADJOINT_WIDTH = 32  # the most outputs per row at which the adjoint method is tried
 
-Halves = tuple[RunningMoments, RunningMoments]
+
+class Halves(NamedTuple):
+    """The moments of two independent sets of samples."""
+
+    moments: tuple[Moments, Moments]
+    counts: tuple[int, int]
 
 
 def _watched(tensor: Tensor) -> Tensor:
@@ -44,22 +48,22 @@ def _watched(tensor: Tensor) -> Tensor:
 
 
 def _pooled(halves: Halves) -> Moments:
-    a, b = halves
-    count, gap = a.count + b.count, torch.where(a.mean == b.mean, 0, b.mean - a.mean)
-    squares = a.squares + b.squares + gap.square() * (a.count * b.count / count)
-    return Moments(a.mean + gap * (b.count / count), squares / (count - 1))
+    (a, b), (first, second) = halves
+    count, gap = first + second, torch.where(a.mean == b.mean, 0, widen(b.mean) - a.mean)
+    squares = a.var * (first - 1) + b.var * (second - 1) + gap.square() * (first * second / count)
+    return Moments(a.mean + gap * (second / count), squares / (count - 1))
 
 
 def _agreement(pairs: list[tuple[Moments, Halves]]) -> Agreement:
     """Two halves of the samples differ by their noise, which is then taken out of the error."""
     ratios, noises, shifts, count = [], [], [], 2
     for ours, halves in pairs:
-        reference, count = _pooled(halves), halves[0].count + halves[1].count
+        reference, count = _pooled(halves), sum(halves.counts)
         floor = variance_floor(reference.var)
         noisy = (ours.var > 0) | (reference.var != 0)
         gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
         ratios.append(log_std_ratio(ours.var, reference.var, floor)[noisy])
-        noises.append(log_std_ratio(halves[0].moments().var, halves[1].moments().var, floor)[noisy])
+        noises.append(log_std_ratio(halves.moments[0].var, halves.moments[1].var, floor)[noisy])
         shifts.append((gap.square() / reference.var.clamp_min(floor))[noisy])
     if not sum(len(ratio) for ratio in ratios):
         return Agreement(0.0, 1.0, 0.0, count, 0.0)
@@ -85,22 +89,17 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 def _adjoint_error(subject: Subject, call: tuple, halves: list[Halves]) -> float:
     model = subject.converted
-    options: dict[str, Any] = {}
-    if model is not None:
-        options = {
-            "weight_var": model._weight_var,
-            "training": model._training,
-            "outputs": model._outputs,
-        }
-    net = subject.model if model is None else model._plain[0]
+    net, options = (
+        (subject.model, Options())
+        if model is None
+        else (model._estimator.net, model._estimator.options)
+    )
     try:
-        adjoint = convert(net, method="adjoint", max_outputs=_ADJOINT_WIDTH, **options)
-        outputs = moments_in(adjoint._run(*copied(call))[0])
-    except (
-        ValueError,
-        NotImplementedError,
-        TypeError,
-    ):  # it cannot take this model: no advice to switch
+        adjoint = Estimator(
+            net, dataclasses.replace(options, method="adjoint", max_outputs=_ADJOINT_WIDTH)
+        )
+        outputs = moments_in(adjoint.propagate(copied(call), collections.defaultdict(float))[0])
+    except (ValueError, NotImplementedError, TypeError):  # it cannot take this model
         return math.inf
     return _agreement(list(zip(outputs, halves, strict=True))).std_error
 
@@ -114,12 +113,14 @@ def _advice(
         return "The outputs are not finite: check the input for NaN."
     if overall.std_error <= _GOOD:
         return "The variances match MC dropout closely on this input."
-    if subject.is_adjoint:
-        return "The noise is too large to linearise: use vp.monte_carlo if this error matters."
+    if subject.method == "sampling":
+        return "For closer variances, take more samples."
+    if subject.method == "adjoint":
+        return 'The noise is too large to linearise: use method="sampling" if this error matters.'
     steps = [] if any(subject.rhos().values()) else ["run vp.calibrate(model, batches)"]
     if (error := adjoint_error()) < 0.7 * overall.std_error:
         steps.append(f'use vp.convert(net, method="adjoint"), whose std error here is {error:.2f}')
-    steps = steps or ["calibrate on inputs like this one, or use vp.monte_carlo"]
+    steps = steps or ['calibrate on inputs like this one, or use method="sampling"']
     return f"For closer variances, {', or '.join(steps)}."
 
 
@@ -136,42 +137,49 @@ def compare(
     check_samples(samples, least=8)
     subject, call = Subject(model), as_call(args, kwargs)
     propagated: dict[str, Moments] = {}
-    drawn: dict[str, Tensor] = {}
 
     def keep_moments(path: str, output: Any) -> None:
         first = moments_in(output)[:1]
         if path and first and first[0].var.any():
             propagated[path] = first[0].rearrange(_watched)
 
-    def keep_sample(path: str, output: Any) -> None:
+    def watch(path: str, output: Any) -> Tensor | None:
         tensors = [leaf for leaf in leaves(output) if is_float_tensor(leaf)]
-        if path in propagated and tensors:
-            drawn[path] = _watched(tensors[0])
+        return _watched(tensors[0]) if path in propagated and tensors else None
 
-    outputs = moments_in(subject.run(*call, observer=None if subject.is_adjoint else keep_moments))
+    outputs = moments_in(
+        subject.run(*call, observer=keep_moments if subject.method == "forward" else None)
+    )
     if not outputs:
         raise ValueError("the model has no floating-point output")
-    at_outputs = [(RunningMoments(), RunningMoments()) for _ in outputs]
-    at_modules = {path: (RunningMoments(), RunningMoments()) for path in propagated}
+    reference, counts = Reference(subject.model), (samples - samples // 2, samples // 2)
     with seeded(seed):
-        sampler = Sampler(subject.model)
-        per_sample = _seconds(lambda: sampler.draw(*call))
-        sampler.observer = keep_sample
-        for index in range(samples):
-            tensors = [leaf for leaf in leaves(sampler.draw(*call)) if is_float_tensor(leaf)]
-            for halves, tensor in zip(at_outputs, tensors, strict=True):
-                halves[index % 2].add(tensor)
-            for path, tensor in drawn.items():
-                at_modules[path][index % 2].add(tensor)
-
+        (first, first_modules), (second, second_modules) = (
+            reference.moments(call, count, watch) for count in counts
+        )
+        timed = min(samples, _TIMED_SAMPLES)
+        per_sample = _seconds(lambda: reference.moments(call, timed)) / timed
+    if [y.shape for y in moments_in(first)] != [y.shape for y in outputs]:
+        raise ValueError(
+            "the model's outputs have other shapes in training, so they cannot be compared"
+        )
+    at_outputs = [
+        Halves(pair, counts) for pair in zip(moments_in(first), moments_in(second), strict=True)
+    ]
+    at_modules = {
+        p: Halves((y, second_modules[p]), counts)
+        for p, y in first_modules.items()
+        if p in second_modules
+    }
     pairs = list(zip(outputs, at_outputs, strict=True))
     overall, references = _agreement(pairs), [_pooled(halves) for halves in at_outputs]
     random = any(bool(y.var.any()) for y in (*outputs, *references))
     return Report(
         overall=overall,
         outputs=[_agreement([pair]) for pair in pairs],
-        modules={path: _agreement([(propagated[path], at_modules[path])]) for path in drawn},
+        modules={path: _agreement([(propagated[path], h)]) for path, h in at_modules.items()},
         sources=subject.sources(*call),
+        left_out=subject.left_out(),
         samples=samples,
         seconds=_seconds(subject.timed_call(*call)),
         seconds_per_sample=per_sample,

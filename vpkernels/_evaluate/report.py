@@ -22,6 +22,7 @@ class Report:
     outputs: list[Agreement]
     modules: dict[str, Agreement]
     sources: list[str]
+    left_out: list[str]  # noise of the model's train() that the method does not have
     samples: int
     seconds: float
     seconds_per_sample: float
@@ -60,6 +61,7 @@ class Report:
                 f"{worth * self.seconds_per_sample * 1e3:.3g} ms and 100 take "
                 f"{self.seconds_per_sample * 1e5:.3g} ms.",
                 f"Noise: {', '.join(self.sources[:8]) or 'none'}{more}.",
+                *[f"Left out: {', '.join(self.left_out)}."] * bool(self.left_out),
                 "",
                 *table,
                 "",

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._backends.reference.affine import Rho
+from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.method import Observer
+from .._convert.methods.sampling.loop import is_float_tensor
 from .._convert.model import Converted
-from .._convert.run import Observer
-from .._convert.shadow import shadow
-from .._convert.structure import map_leaves, moments_in
+from .._convert.noise.draws import copied
+from .._convert.private_copy import check_modules, plain_copy
 from .._moments import Moments, zero_var
 from ..nn._base import HasRho, Switchable, propagate
-from .monte_carlo import as_call, copied, is_float_tensor
+from .monte_carlo import as_call
 
 
 def _as_moments(output: Any) -> Any:
@@ -34,6 +36,8 @@ class Subject:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
         self.converted = model if isinstance(model, Converted) else None
+        if self.converted is not None:
+            self.converted._refresh()
         self.layers: dict[str, Any] = {}
         if self.converted is None:
             self.layers = {path: m for path, m in model.named_modules() if isinstance(m, HasRho)}
@@ -41,11 +45,11 @@ class Subject:
                 raise TypeError(
                     f"{type(model).__name__} has no vp.nn layers; pass vp.convert(net) instead"
                 )
-            shadow(model)  # raises now for a model that cannot be copied
+            check_modules(model, is_sampled=False)
 
     @property
-    def is_adjoint(self) -> bool:
-        return self.converted is not None and self.converted.method == "adjoint"
+    def method(self) -> str:
+        return "forward" if self.converted is None else self.converted.method
 
     def rhos(self) -> dict[str, float]:
         if self.converted is not None:
@@ -77,10 +81,19 @@ class Subject:
     ) -> Any:
         args, kwargs = copied((args, kwargs))
         if self.converted is not None:
-            return self.converted._run(args, kwargs, rhos, observer)[0]
-        net = shadow(self.model)
+            if self.method == "sampling":
+                return self.converted._estimate(args, kwargs)
+            rhos = self.converted.rho.numbers if rhos is None else rhos
+            options: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
+            return self.converted._estimator.propagate((args, kwargs), rhos, **options)[0]
+        net = plain_copy(self.model)
         propagate(net, True)
         for path, module in net.named_modules():
+            holders: Any = module._parameters, module._buffers
+            for held in holders:  # autograd cannot save inference tensors
+                held |= {
+                    k: t.clone() for k, t in held.items() if t is not None and t.is_inference()
+                }
             if rhos is not None and path in rhos:
                 module.__dict__["rho"] = rhos[path]
             if observer is not None:
@@ -92,8 +105,8 @@ class Subject:
     def timed_call(self, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The call as a user makes it, without the copying that `run` does."""
         if self.converted is not None:
-            return functools.partial(self.converted._run, *copied((args, kwargs)))
-        net = shadow(self.model)
+            return functools.partial(self.converted._estimate, *copied((args, kwargs)))
+        net = plain_copy(self.model)
         propagate(net, True)
         return functools.partial(net, *copied(args), **copied(kwargs))
 
@@ -103,10 +116,20 @@ class Subject:
             return [
                 f"{p} ({type(m).__name__})" for p, m in self.model.named_modules() if _is_noisy(m)
             ]
-        met = self.converted._run(*copied((args, kwargs)))[1].sources
-        names = [f"{path or 'top level'} ({kind})" for path, kind, _ in met]
-        gaussian = [f"{name} (Gaussian)" for name in self.converted._gaussian_parameters]
-        return [*dict.fromkeys(names), *gaussian]
+        estimator = self.converted._estimator
+        if estimator.is_sampled:
+            names = [f"{path or 'top level'} (sampled)" for path in estimator.copy.plan.drawing]
+        else:
+            met = estimator.propagate(copied((args, kwargs)), self.converted.rho.numbers)[1].sources
+            names = [
+                f"{source.path or 'top level'} ({source.kind})"
+                for source in met
+                if source.kind != "weight"
+            ]
+        return [*dict.fromkeys(names), *(f"{name} (Gaussian)" for name in estimator.gaussians)]
+
+    def left_out(self) -> list[str]:
+        return [] if self.converted is None else list(self.converted._estimator.copy.plan.left_out)
 
     def outputs(
         self, args: tuple, kwargs: dict[str, Any], rhos: Mapping[str, Rho]
@@ -119,9 +142,9 @@ def layer_moments(
 ) -> dict[str, Any]:
     """Every module's output as Moments, by module path. A module called twice gives its last."""
     subject, found = Subject(model), {}
-    if subject.is_adjoint:
+    if subject.method != "forward":
         raise ValueError(
-            'the adjoint method gives variances at the outputs only; use method="forward"'
+            f'the {subject.method} method gives variances at the outputs only; use method="forward"'
         )
 
     def keep(path: str, output: Any) -> None:

@@ -168,3 +168,13 @@ def softplus(
 
 def exp(x: Value, *, approx: Approx = "exact") -> Moments:
     return _apply(x, approx, torch.exp, torch.exp, smooth.exp)
+
+
+def clamp(x: Moments, low: float | None, high: float | None, approx: Approx) -> Moments:
+    if low is not None and high is not None:
+        return hardtanh(x, low, high, approx=approx)
+    if low is not None:
+        return relu(x - low, approx=approx) + low
+    if high is None:
+        raise ValueError("clamp needs at least one bound")
+    return high - relu(high - x, approx=approx)

@@ -1,6 +1,7 @@
 """Sums, matrix products and flattening. Elementwise products are `Moments.__mul__`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,56 @@ def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
     if a is b or not is_correlated(rho):
         return total
     return Moments(total.mean, total.var + 2 * rho * std_of(widen(a.var)) * std_of(widen(b.var)))
+
+
+def add_scaled(a: Any, b: Any, alpha: float, rho: Rho) -> Moments:
+    """a + alpha · b, either of which may be certain."""
+    if a is b:
+        return a * (1 + alpha)
+    if not isinstance(b, Moments):  # negating would wrap an unsigned tensor around
+        return a + b if alpha == 1 else a - b if alpha == -1 else a + b * float(alpha)
+    b = b if alpha == 1 else b * alpha
+    return add(a, b, rho=rho) if isinstance(a, Moments) else b + a
+
+
+def power(x: Moments, exponent: float) -> Moments:
+    """Linearised at the mean, since a Gaussian's root or reciprocal has no moments."""
+    slope = exponent * widen(x.mean) ** (exponent - 1) if exponent else 0 * x.var
+    return Moments(x.mean**exponent, torch.where(x.var == 0, 0, slope).square() * x.var)
+
+
+def summed(total: Callable[..., Tensor], terms: list[Value], rho: Rho) -> Moments:
+    """Each element of `total`'s result is a plain sum of distinct elements of its operands."""
+    means, variances = zip(*map(pair, terms), strict=True)
+    var, rho = total(*variances), checked_rho(rho, means[0])
+    if is_correlated(rho):
+        var = (1 - rho) * var + rho * total(*map(std_of, variances)).square()
+    return Moments(total(*means), var)
+
+
+def sparse_product(a: Any, b: Any, rho: Rho) -> Moments:
+    """The matrix product of Moments and a sparse matrix, in either order."""
+    is_left = isinstance(b, Moments)
+    x, matrix = (b, a) if is_left else (a, b)
+    matrix = matrix.detach().to_sparse_coo().coalesce()
+    indices, values = matrix.indices(), matrix.values()
+
+    def product(values: Tensor, dense: Tensor) -> Tensor:
+        # As a sum over the entries, whose backward can be batched.
+        axis, (own, inner) = 0 if is_left else -1, indices if is_left else indices.flip(0)
+        terms = dense.index_select(axis, inner).movedim(axis, -1) * values
+        totals = terms.new_zeros(*terms.shape[:-1], matrix.shape[0 if is_left else 1])
+        return totals.index_add(-1, own, terms).movedim(-1, axis)
+
+    if (
+        matrix.dim() != 2
+        or x.mean.dim() > 2
+        or x.shape[0 if is_left else -1] != matrix.shape[int(is_left)]
+    ):
+        raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    wide, rho = widen(values), checked_rho(rho, x.mean)
+    var = bounded(x.var, product(wide.square(), x.var), lambda s: product(wide.abs(), s), rho)
+    return Moments(product(values, x.mean), var)
 
 
 def sum(x: Value, dim: Dims = None, keepdim: bool = False, *, rho: Rho = 0.0) -> Moments:

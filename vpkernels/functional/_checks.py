@@ -22,6 +22,11 @@ def unpack(x: Value, name: str = "input") -> tuple[Tensor, Tensor | None]:
         raise TypeError(
             f"{name} must be a tensor or vp.Moments of tensors, got {type(mean).__name__}"
         )
+    if type(mean) is not Tensor and hasattr(type(mean), "payload"):
+        raise TypeError(
+            f"{name} is a converted model's uncertain value, which vp.functional cannot take: use "
+            "vp.nn layers or torch's functions in that model"
+        )
     if (dtype := mean.dtype) not in _FLOATS:
         raise TypeError(f"{name} must have a floating-point dtype, got {mean.dtype}")
     if mean.layout != torch.strided or mean.is_nested:

@@ -109,3 +109,33 @@ def instance_norm(
     if use_input_stats:
         return group_norm(x, x.shape[1], weight, bias, eps)
     return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
+
+
+def _rescaled(m: Tensor, v: Tensor, dims: list[int], scale: Tensor, count: int) -> Moments:
+    """y = scale · m for a scale of 1 / √(Σ x² / count), linearised: (I − y yᵀ / count) · scale."""
+    y = m * scale
+    share = y.square() / count
+    var = v * (1 - 2 * share) + share * (share * v).sum(dims, keepdim=True)
+    return Moments(y, var.clamp_min(0) * scale.square())
+
+
+def rms_norm(
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Moments:
+    (mean, var), dims = pair(x), list(range(-len(normalized_shape), 0))
+    m, eps = widen(mean), torch.finfo(var.dtype).eps if eps is None else eps
+    scale = torch.rsqrt((m.square() + var).mean(dims, keepdim=True) + eps)
+    y = _rescaled(m, var, dims, scale, math.prod(normalized_shape))
+    y = y if weight is None else y * weight
+    return Moments(y.mean.to(mean.dtype), y.var)
+
+
+def unit_length(x: Moments, dim: int, eps: float) -> Moments:
+    """`F.normalize`."""
+    m = widen(x.mean)
+    scale = torch.rsqrt((m.square() + x.var).sum(dim, keepdim=True).clamp_min(eps * eps))
+    y = _rescaled(m, x.var, [dim], scale, 1)
+    return Moments(y.mean.to(x.mean.dtype), y.var)

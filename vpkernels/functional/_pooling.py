@@ -80,6 +80,19 @@ def make_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]
     return max_pool
 
 
+def largest(x: Moments, dim: Any, keepdim: bool, fold: Fold | None, approx: Approx) -> Moments:
+    """`torch.amax`."""
+    axes = [dim] if isinstance(dim, int) else list(dim) or list(range(len(x.shape)))
+    last = list(range(-len(axes), 0))
+    moved = x.rearrange(lambda t: t.movedim(axes, last).flatten(last[0]))
+    rows, shape = (
+        moved.rearrange(lambda t: t.reshape(-1, 1, t.shape[-1])),
+        x.mean.sum(axes, keepdim).shape,
+    )
+    pooled = make_max_pool(1, fold)(rows, rows.shape[-1], approx=approx)
+    return pooled.rearrange(lambda t: t.reshape(shape))
+
+
 def make_adaptive_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]:
     def adaptive_max_pool(
         x: Value, output_size: Sizes, return_indices: bool = False, *, approx: Approx = "exact"

@@ -84,7 +84,7 @@ def _sigmoid_wide(m: Tensor, v: Tensor) -> Pair:
     far = left + 2.5 * v < -5  # there σ(x) ≈ eˣ
     mean = torch.where(far, (left + v / 2).clamp_max(0).exp(), mean)
     second = torch.where(far, (2 * (left + v)).clamp_max(0).exp(), second)
-    return torch.where(m > 0, 1 - mean, mean), second - mean * mean
+    return torch.where(m > 0, 1 - mean, mean), (second - mean * mean).clamp_min(0)
 
 
 def _sigmoid(m: Tensor, v: Tensor, approx: int, probit_scale: float) -> Pair:

@@ -1,5 +1,5 @@
-"""Activations and max pooling. In every kernel the grid is flat, offsets are 64-bit, arguments
-are named as the problem's fields, and an absent tensor is None."""
+"""Activations, max pooling and dropout. In every kernel the grid is flat, offsets are 64-bit,
+arguments are named as the problem's fields, and an absent tensor is None."""
 
 import triton
 import triton.language as tl
@@ -75,3 +75,40 @@ def max_pool(
         best, best_var = tl.where(tap > 0, both[0], m), tl.where(tap > 0, both[1], v)
     tl.store(out_mean + at, best, inside)
     tl.store(out_var + at, best_var, inside)
+
+
+@triton.jit
+def _mixed(x: tensor) -> tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _uniform(element: tensor, key: tensor, counter: tensor) -> tensor:
+    bits = _mixed(element + _mixed(key + _mixed(counter.to(tl.uint32))))
+    return (bits >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@triton.jit(do_not_specialize=["sources", "samples", "first", "strata", "key"])
+def dropout(
+    x: tensor, out: tensor, size: tensor, sources: tensor, samples: tensor, first: tensor,
+    strata: tensor, key: tensor, share: tensor, scale: tensor, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """As in reference/masks.py."""
+    at, key = block(tl.program_id(0), BLOCK), key.to(tl.uint32)
+    element, left = (
+        _mixed(at.to(tl.uint32) ^ key) + (at >> 32).to(tl.uint32),
+        tl.zeros_like(at).to(tl.float32),
+    )
+    sample = first - first % strata
+    while sample < first + samples:
+        if sample % strata == 0:
+            left = tl.floor(share + _uniform(element, key, 2 * sample + 1))
+        is_dropped = _uniform(element, key, 2 * sample) * (strata - sample % strata) < left
+        left -= is_dropped.to(tl.float32)
+        if sample >= first:
+            row = (sample - first).to(tl.int64)
+            value = load(x, row % sources * size + at, at < size)
+            tl.store(out + row * size + at, value * tl.where(is_dropped, 0.0, scale), at < size)
+        sample += 1

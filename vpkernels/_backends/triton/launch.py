@@ -84,6 +84,7 @@ class TritonBackend(Backend):
             problems.ActivationProblem: self._activation,
             problems.LstmBackwardProblem: self._lstm_backward,
             problems.MaxPoolProblem: self._max_pool,
+            problems.DropoutProblem: self._dropout,
         }
         return {"fused": elementwise_routes[type(p)]}
 
@@ -93,6 +94,10 @@ class TritonBackend(Backend):
 
     def _max_pool(self, p: problems.MaxPoolProblem) -> None:
         self._run(elementwise.max_pool, _blocks(p.maps * p.outputs, 256), p, BLOCK=256)
+
+    def _dropout(self, p: problems.DropoutProblem) -> None:
+        options = {"BLOCK": _BLOCK, "scale": 1 / (1 - p.p), "share": p.p * p.strata}
+        self._run(elementwise.dropout, _blocks(p.size, _BLOCK), p, **options)
 
     def _lstm_backward(self, p: problems.LstmBackwardProblem) -> None:
         programs = _blocks(p.rows * p.hidden, 128)

@@ -61,7 +61,7 @@ def _relu_exact(m: tensor, v: tensor) -> tuple:
     mean = _at_least_zero(m) + s * excess
     var = v * _at_least_zero(active - excess * (a + excess))
     at_kink = tl.where(s == 0, 0.0, density / s)
-    return mean, var, active, 0.5 * at_kink, 2 * mean * inactive, active - mean * at_kink
+    return mean, var, active, 0.5 * at_kink, 2 * (mean * inactive), active - mean * at_kink
 
 
 @triton.jit
@@ -188,7 +188,7 @@ def _sigmoid_exact(m: tensor, v: tensor) -> tuple:
     sign = tl.where(m > 0, -1.0, 1.0)
     wide = (
         tl.where(m > 0, 1 - r[0], r[0]),
-        r[1] - r[0] * r[0],
+        _at_least_zero(r[1] - r[0] * r[0]),
         r[2],
         sign * r[3],
         sign * (r[4] - 2 * r[0] * r[2]),

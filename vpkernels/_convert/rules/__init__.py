@@ -1,6 +1,16 @@
-"""What each torch function does to an uncertain value, by family."""
+"""Translations of torch calls into verbs of Method, by family. The maths is in vp.functional."""
 
-from . import activations, affine, arithmetic, attention, moves, noise, recurrent  # noqa: F401
+from . import (  # noqa: F401
+    activations,
+    affine,
+    arithmetic,
+    attention,
+    masks,
+    moves,
+    noise,
+    recurrent,
+    writes,
+)
 from .table import index_python_methods
 
 index_python_methods()

@@ -7,21 +7,27 @@ import torch
 from ... import functional as vf
 from ... import nn as layers
 from ..._moments import Moments
-from ...functional._softmax import softmax_through
-from ..scope import active
-from .moves import converted
-from .table import NoRule, rule
+from ...functional._activations import clamp
+from ..intercept.structure import leaves
+from ..intercept.value import Role, Uncertain
+from ..method import Method, NoRule
+from .table import rule
+
+
+def require_certain(*parameters: Any) -> None:
+    if any(isinstance(value, Uncertain) for value in leaves(parameters)):
+        raise NoRule("as a parameter")
 
 
 def _elementwise(name: str, inplace_at: int = 0, aliases: str = "") -> None:
     ours = getattr(vf, name)
 
     @rule(f"{name} {aliases}", inplace_at=inplace_at)
-    def apply(input: Any, *args: Any, **kwargs: Any) -> Moments:
-        if any(isinstance(value, Moments) for value in (*args, *kwargs.values())):
-            raise NoRule("as a parameter")
-        run = active.run
-        return run.activate(lambda x: ours(x, *args, **kwargs, approx=run.approx), input)
+    def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
+        require_certain(args, kwargs)
+        out = method.pointwise(lambda x, approx: ours(x, *args, **kwargs, approx=approx), input)
+        out.role = Role.EXPONENTIAL if name == "exp" else None
+        return out
 
 
 for _name in ("relu", "relu6", "silu", "selu", "hardswish", "hardsigmoid"):
@@ -35,53 +41,49 @@ _elementwise("hardtanh", inplace_at=3)
 
 
 @rule("clamp clip")
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Moments:
+def _clamp(method: Method, input: Any, min: Any = None, max: Any = None) -> Uncertain:
     if not all(bound is None or isinstance(bound, int | float) for bound in (min, max)):
         raise NoRule("with tensors as bounds")
-    approx = active.run.approx
-
-    def clamped(x: Moments) -> Moments:
-        if max is None:
-            return vf.relu(x - min, approx=approx) + min
-        if min is None:
-            return max - vf.relu(max - x, approx=approx)
-        return vf.hardtanh(x, min, max, approx=approx)
-
-    return active.run.activate(clamped, input)
+    return method.pointwise(lambda x, approx: clamp(x, min, max, approx), input)
 
 
-rule("clamp_min")(lambda input, min: _clamp(input, min))
-rule("clamp_max")(lambda input, max: _clamp(input, None, max))
+rule("clamp_min")(lambda method, input, min: _clamp(method, input, min))
+rule("clamp_max")(lambda method, input, max: _clamp(method, input, None, max))
 
 
 @rule("abs absolute __abs__")
-def _abs(input: Moments) -> Moments:
-    return active.run.activate(lambda x: vf.leaky_relu(x, -1.0, approx=active.run.approx), input)
+def _abs(method: Method, input: Uncertain) -> Uncertain:
+    return method.pointwise(lambda x, approx: vf.leaky_relu(x, -1.0, approx=approx), input)
+
+
+@rule("glu")
+def _glu(method: Method, input: Any, dim: int = -1) -> Uncertain:
+    if input.shape[dim] % 2:
+        raise ValueError(f"glu needs an even size along axis {dim}, got {tuple(input.shape)}")
+    value, gate = input.chunk(2, dim)
+    return method.product(value, gate.sigmoid(), None)
 
 
 @rule(layers.Activation)
-def _any_activation(layer: layers.Activation, input: Any) -> Any:
-    if not isinstance(input, Moments):
-        return layer.f(input)
-    return active.run.activate(lambda x: vf.activation(x, layer.f, order=layer.order), input)
+def _any_activation(method: Method, layer: layers.Activation, input: Any) -> Any:
+    def formula(x: Moments, approx: Any) -> Moments:
+        return vf.activation(x, layer.f, order=layer.order)
+
+    return method.pointwise(formula, input) if isinstance(input, Uncertain) else NotImplemented
 
 
 def _softmax(name: str, log: bool) -> None:
-    def squash(x: Moments, approx: Any) -> Moments:
-        return active.run.activate(
-            lambda y: (vf.softplus if log else vf.sigmoid)(y, approx=approx), x
-        )
-
     @rule(name)
-    def apply(input: Moments, dim: int | None = None, *rest: Any, **options: Any) -> Moments:
+    def apply(
+        method: Method, input: Any, dim: int | None = None, *rest: Any, **options: Any
+    ) -> Any:
         dim = options.get("axis", dim)
         if dim is None:  # torch's own choice
             dim = 0 if len(input.shape) in (0, 1, 3) else 1
-        active.run.saw_softmax = True
-        out = softmax_through(input, dim, active.run.approx, log, squash)
+        out: Any = method.softmax(input, dim, log)
+        out.role = None if log else Role.WEIGHTS
         for dtype in (*rest, options.get("dtype")):
-            if isinstance(dtype, torch.dtype):
-                out = converted(out, out.mean.to(dtype))
+            out = out.to(dtype) if isinstance(dtype, torch.dtype) else out
         return out
 
 

@@ -5,75 +5,66 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ... import functional as vf
+from ..._compat import SPARSE_MM
 from ..._moments import Moments
-from ...functional._arithmetic import bilinear_moments
-from ...functional._pooling import make_adaptive_max_pool, make_max_pool
-from ..scope import active
-from ..value import Uncertain
-from .attention import refuse_attention
-from .table import NoRule, named, rule
+from ...functional._arithmetic import sparse_product
+from ...functional._normalization import rms_norm, unit_length
+from ...functional._pooling import largest, make_adaptive_max_pool, make_max_pool
+from ..intercept.value import Uncertain, is_plain
+from ..method import Layer, Method, NoRule
+from .activations import require_certain
+from .table import named, rule
+
+LINEAR = Layer(lambda *args, **kwargs: vf.linear(*args, **kwargs), F.linear, "matmul")
 
 
-def _rho(op: str, x: Any, weight: Any) -> Any:
-    if not isinstance(x, Uncertain):
-        return 0.0
-    return active.run.rho(op, weight.like if isinstance(weight, Uncertain) else weight)
-
-
-@rule(F.linear, takes_values=True)
-def _linear(input: Any, weight: Any, bias: Any = None) -> Moments:
-    run, rho = active.run, _rho("matmul", input, weight)
-    if isinstance(input, Uncertain) and input.pending_dropout:
-        options = {"rho": rho, "dropout": input.pending_dropout}
-        return run.affine(vf.linear, F.linear, input.source, weight, bias, **options)
-    return run.affine(vf.linear, F.linear, run.lower(input), weight, bias, rho=rho)
+@rule(F.linear)
+def _linear(method: Method, input: Any, weight: Any, bias: Any = None) -> Uncertain:
+    return method.affine(LINEAR, input, weight, bias)
 
 
 def _convolution(name: str) -> None:
     ours, twin = getattr(vf, name), getattr(F, name)
 
-    @rule(twin, takes_values=True)
-    def apply(input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any) -> Moments:
-        return active.run.affine(
+    @rule(twin)
+    def apply(
+        method: Method, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = Layer(
             lambda *tensors, **options: ours(*tensors, *args, **kwargs, **options),
             lambda *tensors: twin(*tensors, *args, **kwargs),
-            active.run.lower(input),
-            weight,
-            bias,
-            rho=_rho("conv", input, weight),
+            "conv",
         )
+        return method.affine(layer, input, weight, bias)
 
 
-def _product(function: Callable[..., Any], a: Any, b: Any) -> Moments:
-    run = active.run
-    both = isinstance(a, Moments) and isinstance(b, Moments)
-    if both and run.saw_softmax and not run.is_adjoint:
-        refuse_attention()
-    out = bilinear_moments(function, a, b, run.rho("matmul", a if isinstance(b, Moments) else b))
-    if both and run.is_adjoint:
-        return run.add_noise(out, function(a.var, b.var))
-    return out
+@rule("matmul mm bmm mv dot spmm __matmul__", SPARSE_MM, torch.sparse.mm)
+def _matmul(method: Method, input: Any, other: Any, reduce: str = "sum") -> Uncertain:
+    if reduce != "sum":
+        raise NoRule(f"with reduce={reduce!r}")
+    if any(is_plain(x) and x.layout != torch.strided for x in (input, other)):
+        return method.linear(sparse_product, input, other, op="matmul")
+    return method.product(input, other, torch.matmul)
 
 
-@rule("matmul mm bmm mv dot __matmul__")
-def _matmul(input: Any, other: Any) -> Moments:
-    return _product(torch.matmul, input, other)
+rule("__rmatmul__")(lambda method, input, other: _matmul(method, other, input))
 
 
-@rule("__rmatmul__")
-def _rmatmul(input: Any, other: Any) -> Moments:
-    return _matmul(other, input)
+@rule(torch.addmm, Tensor.addmm, torch.baddbmm)
+def _add_product(
+    method: Method, input: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    def spelled_out() -> Any:
+        return (a @ b) * alpha + input * beta if beta else (a @ b) * alpha
 
-
-@rule(torch.addmm, torch.Tensor.addmm, torch.baddbmm, takes_values=True)
-def _add_product(input: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
-    return active.run.traced(lambda: (a @ b) * alpha + input * beta if beta else (a @ b) * alpha)
+    return method.context.traced(spelled_out)
 
 
 @rule(torch.einsum)
-def _einsum(equation: Any, *operands: Any) -> Moments:
+def _einsum(method: Method, equation: Any, *operands: Any) -> Uncertain:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or len(operands) != 2 or "->" not in equation:
         raise NoRule("with other than two operands and an explicit output")
@@ -81,35 +72,29 @@ def _einsum(equation: Any, *operands: Any) -> Moments:
     left, right = terms.split(",")
     if not set(left) ^ set(right) <= set(kept):
         raise NoRule("that sums over an index of one operand alone")
-    return _product(lambda a, b: torch.einsum(equation, a, b), *operands)
+    return method.product(operands[0], operands[1], lambda a, b: torch.einsum(equation, a, b))
 
 
-def _averaging(name: str, site: str) -> None:
+def _averaging(name: str, op: str) -> None:
     ours = getattr(vf, name)
 
     @rule(getattr(F, name))
-    def apply(input: Moments, *args: Any, **kwargs: Any) -> Moments:
-        return ours(input, *args, **kwargs, rho=active.run.rho(site))
+    def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
+        return method.linear(lambda x, rho: ours(x, *args, **kwargs, rho=rho), input, op=op)
 
 
 def _max_pool(name: str, make: Callable[..., Callable[..., Moments]], dims: int) -> None:
     @rule(*named(name))
-    def apply(input: Moments, *args: Any, **kwargs: Any) -> Moments:
-        pool = make(dims, active.run.max_pool_fold)
-        return pool(input, *args, **kwargs, approx=active.run.approx)
+    def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
+        def pool(x: Moments, fold: Any, approx: Any) -> Moments:
+            return make(dims, fold)(x, *args, **kwargs, approx=approx)
+
+        return method.maximum(pool, input)
 
 
 @rule("amax")
-def _amax(input: Moments, dim: Any = (), keepdim: bool = False) -> Moments:
-    axes = [dim] if isinstance(dim, int) else list(dim) or list(range(len(input.shape)))
-    last = list(range(-len(axes), 0))
-    moved = input.rearrange(lambda t: t.movedim(axes, last).flatten(last[0]))
-    rows = moved.rearrange(lambda t: t.reshape(-1, 1, t.shape[-1]))
-    pool = make_max_pool(1, active.run.max_pool_fold)
-    shape = input.mean.sum(axes, keepdim).shape
-    return pool(rows, rows.shape[-1], approx=active.run.approx).rearrange(
-        lambda t: t.reshape(shape)
-    )
+def _amax(method: Method, input: Any, dim: Any = (), keepdim: bool = False) -> Uncertain:
+    return method.maximum(lambda x, fold, approx: largest(x, dim, keepdim, fold, approx), input)
 
 
 class _Largest(NamedTuple):
@@ -117,26 +102,34 @@ class _Largest(NamedTuple):
     indices: None  # which element is the largest is itself uncertain
 
 
-@rule(torch.max, torch.Tensor.max)
-def _max(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
+@rule(torch.max, Tensor.max)
+def _max(method: Method, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None:
-        return _amax(input)
+        return _amax(method, input)
     if not isinstance(dim, int):
         raise NoRule("and another tensor")
-    return _Largest(_amax(input, dim, keepdim), None)
+    return _Largest(_amax(method, input, dim, keepdim), None)
 
 
-def _normalisation(name: str) -> None:
-    ours = getattr(vf, name)
-
-    @rule(getattr(F, name))
-    def apply(input: Any, *args: Any, **kwargs: Any) -> Moments:
-        if any(isinstance(value, Moments) for value in (*args, *kwargs.values())):
-            raise NoRule("as a parameter")
+def _normalisation(ours: Callable[..., Moments], *targets: Any) -> None:
+    @rule(*targets)
+    def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
+        require_certain(args, kwargs)
         try:
-            return ours(input, *args, **kwargs)
+            return method.linear(
+                lambda x, args, kwargs: ours(x, *args, **kwargs), input, args, kwargs
+            )
         except ValueError as cause:
-            raise active.run.error(f"cannot be converted: {cause}") from None
+            raise method.context.error(f"cannot be converted: {cause}") from None
+
+
+@rule(F.normalize)
+def _normalize(
+    method: Method, input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None
+) -> Uncertain:
+    if p != 2 or not isinstance(dim, int):
+        raise NoRule("with a norm other than the Euclidean one along one axis")
+    return method.linear(lambda x: unit_length(x, dim, eps), input)
 
 
 for _dims in (1, 2, 3):
@@ -148,4 +141,5 @@ for _dims in (1, 2, 3):
     _max_pool(f"adaptive_max_pool{_dims}d", make_adaptive_max_pool, _dims)
 _averaging("interpolate", "interpolate")
 for _name in ("batch_norm", "layer_norm", "group_norm", "instance_norm"):
-    _normalisation(_name)
+    _normalisation(getattr(vf, _name), getattr(F, _name))
+_normalisation(rms_norm, F.rms_norm, torch.rms_norm)

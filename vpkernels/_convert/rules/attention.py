@@ -1,16 +1,16 @@
-"""Attention: refused by the forward method, spelled out in plain ops for the adjoint method."""
+"""Attention, spelled out in plain ops around its weights."""
 
 import math
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..scope import active
-from ..structure import leaves
-from ..value import Uncertain
+from ..intercept.structure import leaves
+from ..intercept.value import Uncertain, is_plain
+from ..method import Method
 from .table import rule
 
 # torch's own function, except that it does not hand the whole call to the mode again.
@@ -22,32 +22,22 @@ _multi_head_attention = FunctionType(
 _multi_head_attention.__kwdefaults__ = F.multi_head_attention_forward.__kwdefaults__
 
 
-def refuse_attention() -> NoReturn:
-    raise active.run.error(
-        "applies attention to uncertain values. Forward propagation ignores the correlations that "
-        "attention depends on, and its variances would be wrong. "
-        'Use vp.convert(net, method="adjoint")'
-    )
+def _are_certain(*values: Any) -> bool:
+    return not any(isinstance(value, Uncertain) for value in leaves(values))
 
 
-def _is_plain(dropout: float, arguments: Any) -> bool:
-    plain = dropout == 0 and not any(isinstance(v, Uncertain) for v in leaves(arguments))
-    if not plain and not active.run.is_adjoint:
-        refuse_attention()
-    return plain
-
-
-@rule(F.multi_head_attention_forward, takes_values=True, is_source=True)
-def _multi_head(*args: Any, **kwargs: Any) -> Any:
+@rule(F.multi_head_attention_forward, is_source=True, is_exact=True)
+def _multi_head(method: Method, *args: Any, **kwargs: Any) -> Any:
     dropout = args[10] if len(args) > 10 else kwargs["dropout_p"]
     training = args[13] if len(args) > 13 else kwargs.get("training", True)
-    if _is_plain(dropout if training else 0, (args, kwargs)):
+    if not (dropout and training) and _are_certain(args, kwargs):
         return NotImplemented
-    return active.run.traced(_multi_head_attention, *args, **kwargs)
+    return method.attention(lambda _: method.context.traced(_multi_head_attention, *args, **kwargs))
 
 
-@rule(F.scaled_dot_product_attention, takes_values=True, is_source=True)
+@rule(F.scaled_dot_product_attention, is_source=True, is_exact=True)
 def _scaled_dot_product(
+    method: Method,
     query: Any,
     key: Any,
     value: Any,
@@ -57,31 +47,32 @@ def _scaled_dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if _is_plain(dropout_p, (query, key, value, attn_mask)):
+    if dropout_p == 0 and _are_certain(query, key, value, attn_mask):
         return NotImplemented
     if is_causal:
         size = query.shape[-2], key.shape[-2]
         attn_mask = torch.ones(size, dtype=torch.bool, device=query.device).tril()
-    if isinstance(attn_mask, Tensor) and attn_mask.dtype == torch.bool:
+    if is_plain(attn_mask) and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+    heads = query.shape[-3] if enable_gqa else 0
 
-    def shared_out(heads: Any) -> Any:
-        return (
-            heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) if enable_gqa else heads
-        )
+    def shared_out(x: Any) -> Any:
+        return x.repeat_interleave(heads // x.shape[-3], -3) if enable_gqa else x
 
     def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
         scores = query @ shared_out(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
         if mask is None:
             return scores.softmax(-1)
+        if mask.dtype == torch.bool:  # a random one
+            mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
         # A query that may attend to nothing gives 0, as in torch.
         blind = (mask == -math.inf).all(-1, keepdim=True)
         return (scores + mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0)
 
-    # Forward variances say little about the scores, so the weights are linearised at the mean.
-    run, inputs = active.run, (query, key, attn_mask)
-    if any(isinstance(x, Uncertain) for x in inputs):
-        weights = run.without_rule(attention_weights, inputs, {}, "")
-    else:
-        weights = attention_weights(*inputs).detach()
-    return run.traced(lambda: F.dropout(weights, dropout_p) @ shared_out(value))
+    def attend(call: Any) -> Any:
+        operands = query, key, attn_mask
+        is_certain = _are_certain(operands)
+        weights = attention_weights(*operands) if is_certain else call(attention_weights, *operands)
+        return method.context.traced(lambda: F.dropout(weights, dropout_p) @ shared_out(value))
+
+    return method.attention(attend)

@@ -1,4 +1,4 @@
-"""Ops that only move, copy or overwrite elements: the same op moves the variances."""
+"""Ops that only move, copy or convert elements."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,191 +6,250 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from ..._moments import Moments, var_dtype, zero_var
-from ..scope import active
-from ..structure import map_leaves
-from ..value import Uncertain
-from .table import NoRule, Rule, named, rule, rules
+from ..._moments import cast
+from ..intercept.structure import leaves
+from ..intercept.value import Role, Uncertain, like_of
+from ..method import Method, NoRule
+from .masks import chosen, is_boolean, is_mask, refuse_uniform, retyped
+from .table import Rule, named, rule, rules
 
 _SHAPE_ONLY = """
     size dim ndimension numel nelement is_floating_point is_complex is_contiguous element_size
-    stride get_device new new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like
-    empty_like full_like result_type __len__
+    stride get_device new new_zeros new_ones new_empty new_full zeros_like ones_like empty_like
+    full_like is_inference is_pinned is_conj is_neg is_signed storage_offset __len__
 """
 _VIEWS = """
     reshape reshape_as flatten ravel unflatten transpose swapaxes swapdims t permute movedim
     moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select split split_with_sizes
-    tensor_split chunk unbind diagonal contiguous __getitem__
+    tensor_split hsplit vsplit chunk unbind diagonal contiguous __getitem__
 """
 _COPIES = """
     repeat tile repeat_interleave flip fliplr flipud roll rot90 gather index_select take
     take_along_dim masked_select tril triu diag_embed pixel_shuffle pixel_unshuffle
     channel_shuffle clone
 """
+_SHAPED_AS = ("reshape_as", "expand_as")
+_JOINS = "cat concat concatenate stack hstack vstack dstack column_stack"
 
 
-def _mean_of(value: Any) -> Any:
-    return value.mean if isinstance(value, Moments) else value
+def _keep_role(result: Any, operands: list[Uncertain], keeps_masks: bool) -> Any:
+    roles = [operand.role for operand in operands]
+    for part in leaves(result):
+        part.role = next((r for r in (Role.WEIGHTS, Role.EXPONENTIAL) if r in roles), None)
+        if keeps_masks and is_mask(operands[0]):
+            retyped(part, operands[0].like.dtype)
+    return result
 
 
-def _var_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_var_of(item) for item in value]
-    if isinstance(value, Moments):
-        return value.var
-    if isinstance(value, Tensor):
-        return zero_var(value)
-    return None if value is None else 0.0
+def mover(func: Callable[..., Any], places: dict[int, str], takes_masks: bool = False) -> Any:
+    """`places` gives the position and keyword of each argument whose elements are moved."""
+
+    def apply(method: Method, *args: Any, **kwargs: Any) -> Any:
+        keys: list[Any] = [i if i < len(args) else name for i, name in places.items()]
+        keys = [key for key in keys if isinstance(key, int) or key in kwargs]
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        operands = [given[key] for key in keys]
+        uncertain = [x for x in leaves(operands) if isinstance(x, Uncertain)]
+        for key, value in given.items():
+            if key not in keys and any(isinstance(x, Uncertain) for x in leaves(value)):
+                if getattr(func, "__name__", "") not in _SHAPED_AS:
+                    raise NoRule("as an index or a condition")
+                given[key] = like_of(value)
+        for x in uncertain:
+            refuse_uniform(method, x)
+            if not (x.like.is_floating_point() or (takes_masks and is_mask(x))):
+                raise NoRule(f"of dtype {x.like.dtype}")
+
+        def move(*moved: Any) -> Any:
+            now = {**given, **dict(zip(keys, moved, strict=True))}
+            return func(*[now[i] for i in range(len(args))], **{name: now[name] for name in kwargs})
+
+        if not uncertain:  # as in plain.expand_as(uncertain)
+            return move(*operands)
+        return _keep_role(method.move(move, *operands), uncertain, takes_masks)
+
+    return apply
 
 
-def _zipped(mean: Any, var: Any) -> Any:
-    if isinstance(mean, Tensor):
-        return Moments(mean, var.to(var_dtype(mean.dtype)))
-    return tuple(_zipped(m, v) for m, v in zip(mean, var, strict=True))
-
-
-def _mover(func: Callable[..., Any], operands: dict[int, str]) -> Callable[..., Any]:
-    """`operands` gives the position and keyword of each argument whose elements are moved."""
-
-    def move(*args: Any, **kwargs: Any) -> Any:
-        plain_args, plain_kwargs = map_leaves(_mean_of, args), map_leaves(_mean_of, kwargs)
-        mean = func(*plain_args, **plain_kwargs)
-        data = [args[i] if i < len(args) else kwargs.get(name) for i, name in operands.items()]
-        if len(data) == 1 and isinstance(data[0], Tensor):  # as in plain.expand_as(uncertain)
-            return mean
-        var_args = [_var_of(a) if i in operands else plain_args[i] for i, a in enumerate(args)]
-        var_kwargs = {
-            name: _var_of(value) if name in operands.values() else plain_kwargs[name]
-            for name, value in kwargs.items()
-        }
-        return _zipped(mean, func(*var_args, **var_kwargs))
-
-    return move
-
-
-def _register(names: str, operands: dict[int, str], is_view: bool = False) -> None:
+def _register(names: str, places: dict[int, str], is_view: bool = False) -> None:
     for name in names.split():
         for func in named(name):
-            rules[func] = Rule(_mover(func, operands), is_view=is_view)
+            move = mover(func, places, takes_masks=is_view or name in ("clone", "repeat", "roll"))
+            rules[func] = Rule(move, is_view=is_view, takes_masks=True)
         if hasattr(Tensor, name + "_") and not is_view:
-            writer = Rule(_mover(getattr(Tensor, name), operands), in_place=True)
-            rules[getattr(Tensor, name + "_")] = writer
+            rules[getattr(Tensor, name + "_")] = rules[getattr(Tensor, name)]
 
 
 for _name in _SHAPE_ONLY.split():
     rules.update({func: Rule(func, shape_only=True) for func in named(_name)})
+rules[torch.result_type] = Rule(torch.result_type, shape_only=True, takes_masks=True)
 _register(_VIEWS, {0: "input"}, is_view=True)
 _register(_COPIES, {0: "input"})
-_register("cat concat concatenate stack hstack vstack dstack column_stack", {0: "tensors"})
-_register("masked_fill", {0: "input", 2: "value"})
+_register(_JOINS, {0: "tensors"})
 _register("masked_scatter", {0: "input", 2: "source"})
 _register("index_fill", {0: "input", 3: "value"})
-_register("index_copy", {0: "input", 3: "source"})
-rules[torch.where] = Rule(_mover(torch.where, {1: "input", 2: "other"}))
-rules[Tensor.where] = Rule(_mover(Tensor.where, {0: "input", 2: "other"}))
-rules[F.pad] = Rule(_mover(F.pad, {0: "input", 3: "value"}))
-rules[F.unfold] = Rule(_mover(F.unfold, {0: "input"}))
-rules[F.embedding] = Rule(_mover(F.embedding, {1: "weight"}))
-rules[Tensor.unfold] = Rule(_mover(Tensor.unfold, {0: "input"}), is_view=True)
+rules[F.pad] = Rule(mover(F.pad, {0: "input", 3: "value"}))
+rules[F.unfold] = Rule(mover(F.unfold, {0: "input"}))
+rules[Tensor.unfold] = Rule(mover(Tensor.unfold, {0: "input"}), is_view=True)
 rules[Tensor.unflatten] = rules[torch.unflatten]  # torch 2.11 cannot compile the method
 rules[Tensor.view_as] = rules[Tensor.reshape_as]
-rules[torch._C._nn.pad_sequence] = Rule(
-    _mover(torch._C._nn.pad_sequence, {0: "sequences", 2: "padding_value"})
+_PAD_SEQUENCE = torch._C._nn.pad_sequence
+rules[_PAD_SEQUENCE] = Rule(mover(_PAD_SEQUENCE, {0: "sequences", 2: "padding_value"}))
+
+
+@rule(Tensor.view, is_view=True, takes_masks=True)
+def _view(method: Method, input: Any, *shape: Any, **options: Any) -> Any:
+    """A payload need not have the strides that torch's tensor would have had."""
+    if "dtype" in options or (shape and isinstance(shape[0], torch.dtype)):
+        raise NoRule("to reinterpret its bits")
+    return rules[Tensor.reshape].function(method, input, *shape, *options.values())
+
+
+@rule(torch.broadcast_tensors, takes_masks=True)
+def _broadcast(method: Method, *tensors: Any) -> tuple:
+    shape = torch.broadcast_shapes(*[tensor.shape for tensor in tensors])
+    return tuple(tensor.expand(shape) for tensor in tensors)
+
+
+@rule(torch.where, takes_masks=True)
+def _where(method: Method, condition: Any, input: Any = None, other: Any = None) -> Uncertain:
+    if is_boolean(condition) and other is not None:
+        return chosen(method, condition, input, other)
+    return mover(torch.where, {1: "input", 2: "other"})(method, condition, input, other)
+
+
+@rule("masked_fill", takes_masks=True)
+def _masked_fill(method: Method, input: Any, mask: Any, value: Any) -> Uncertain:
+    if is_boolean(mask):
+        return chosen(method, mask, value, input)
+    return mover(torch.masked_fill, {0: "input", 2: "value"})(method, input, mask, value)
+
+
+rule(Tensor.where, takes_masks=True)(
+    lambda method, input, condition, other: _where(method, condition, input, other)
 )
 
 
-@rule(Tensor.view, is_view=True)
-def _view(input: Any, *shape: Any, **options: Any) -> Any:
-    """Our tensors need not have the strides that torch's would have had."""
-    if "dtype" in options or (shape and isinstance(shape[0], torch.dtype)):
-        raise NoRule("to reinterpret its bits")
-    return rules[Tensor.reshape].function(input, *shape, *options.values())
+@rule(F.embedding)
+def _embedding(method: Method, input: Any, weight: Any, *args: Any, **options: Any) -> Uncertain:
+    """Without the options that only change the gradient, which would not be the Jacobian."""
+    if (args[1] if len(args) > 1 else options.get("max_norm")) is not None:
+        raise method.context.error('renormalises an uncertain table. Use method="sampling"')
+    return mover(F.embedding, {1: "weight"})(method, input, weight)
 
 
-def _reshaping_in_place(name: str) -> None:
-    @rule(getattr(Tensor, name + "_"), takes_values=True)
-    def apply(input: Uncertain, *args: Any, **kwargs: Any) -> Uncertain:
-        moments = input.moments.rearrange(lambda t: getattr(t, name)(*args, **kwargs))
-        input.source, input.view_of = moments, None
-        return input
+def _overwritten(method: Method, write: Callable[..., Tensor], input: Any, source: Any) -> Any:
+    """By positions: where two elements go to one place, torch's gradient counts both."""
 
+    def move(whole: Tensor, part: Any) -> Tensor:
+        part = part if isinstance(part, Tensor) else whole.new_full((), part)
+        positions = torch.arange(whole.numel() + part.numel(), device=whole.device)
+        own, given = positions.split([whole.numel(), part.numel()])
+        origins = write(own.view(whole.shape), given.view(part.shape))
+        return torch.cat([whole.flatten(), part.flatten()])[origins]
 
-for _name in ("squeeze", "unsqueeze", "transpose", "t"):
-    _reshaping_in_place(_name)
+    return method.move(move, input, source)
 
 
 @rule("scatter")
-def _scatter(input: Any, dim: int, index: Tensor, src: Any = None, **options: Any) -> Moments:
+def _scatter(
+    method: Method, input: Any, dim: int, index: Any, src: Any = None, **options: Any
+) -> Any:
     if options.get("reduce"):
         raise NoRule("with a reduction")
-    src = options.get("value", src)
-    return _mover(torch.scatter, {0: "input", 3: "src"})(input, dim, index, src)
+
+    def write(whole: Tensor, part: Tensor) -> Tensor:
+        return whole.scatter(dim, index, part if part.dim() else part.expand(index.shape))
+
+    return _overwritten(method, write, input, options.get("value", src))
 
 
-@rule(torch._pack_padded_sequence)
-def _pack(input: Moments, *args: Any) -> tuple[Moments, Tensor]:
-    (mean, sizes), (var, _) = (torch._pack_padded_sequence(t, *args) for t in input)
-    return Moments(mean, var), sizes
+@rule("index_copy")
+def _index_copy(method: Method, input: Any, dim: int, index: Tensor, source: Any) -> Uncertain:
+    return _overwritten(method, lambda a, b: a.index_copy(dim, index, b), input, source)
 
 
-@rule(torch._pad_packed_sequence)
-def _unpack(data: Moments, sizes: Tensor, batch_first: bool, fill: float, length: int) -> Any:
-    mean, lengths = torch._pad_packed_sequence(data.mean, sizes, batch_first, fill, length)
-    var, _ = torch._pad_packed_sequence(data.var, sizes, batch_first, 0.0, length)
-    return Moments(mean, var), lengths
+@rule("index_put")
+def _index_put(
+    method: Method, input: Any, indices: Any, values: Any, accumulate: bool = False
+) -> Any:
+    if accumulate or any(isinstance(index, Uncertain) for index in indices):
+        raise NoRule("that accumulates, or has a random index")
+    return _overwritten(method, lambda a, b: a.index_put(indices, b), input, values)
 
 
-@rule(Tensor.__setitem__, takes_values=True, in_place=True)
-def _set_item(target: Any, index: Any, value: Any) -> Uncertain:
-    run = active.run
-    value = run.lower(value)
-    if isinstance(target, Uncertain) and target.is_unread and target.view_of is None:
-        mean, var = target.source  # so filling a buffer step by step takes linear time
-    else:
-        old = run.lower(target)
-        mean, var = _mean_of(old).clone(), _var_of(old).clone()
-    mean[index], var[index] = _mean_of(value), _var_of(value)
-    result = Uncertain(Moments(mean, var))
-    result.is_unread = True
-    return result
+@rule(torch._pack_padded_sequence, is_exact=True)
+def _pack(method: Method, input: Any, *args: Any) -> tuple[Uncertain, Tensor]:
+    sizes = torch._pack_padded_sequence(input.like, *args)[1]
+    return method.move(lambda t: torch._pack_padded_sequence(t, *args)[0], input), sizes
 
 
-@rule(Tensor.copy_, Tensor.fill_, takes_values=True, in_place=True)
-def _overwrite(target: Any, value: Any, non_blocking: bool = False) -> Uncertain:
-    return _set_item(target, ..., value)
+@rule(torch._pad_packed_sequence, is_exact=True)
+def _unpack(
+    method: Method, data: Any, sizes: Tensor, batch_first: bool, fill: float, length: int
+) -> Any:
+    def padded(data: Tensor, fill: float) -> tuple[Tensor, Tensor]:
+        return torch._pad_packed_sequence(data, sizes, batch_first, fill, length)
 
-
-@rule(Tensor.zero_, takes_values=True, in_place=True)
-def _zero(target: Any) -> Uncertain:
-    return _set_item(target, ..., 0.0)
-
-
-def converted(x: Moments, mean: Tensor) -> Moments:
-    """x, given its mean on another device or in another dtype."""
-    if not mean.is_floating_point():
-        raise NoRule(f"to make it {mean.dtype}")
-    return x if mean is x.mean else Moments(mean, x.var.to(mean.device, var_dtype(mean.dtype)))
+    return method.move(lambda *a: padded(*a)[0], data, fill), padded(data.like, fill)[1]
 
 
 def _conversion(func: Callable[..., Any]) -> None:
-    @rule(func, takes_values=True)
-    def apply(input: Any, *args: Any, **kwargs: Any) -> Any:
-        others = [arg.like if isinstance(arg, Uncertain) else arg for arg in args]
-        if not isinstance(input, Uncertain):
-            return func(input, *others, **kwargs)
-        result = func(input.like, *others, **kwargs)
-        if not isinstance(result, Tensor) or result is input.like:  # x.type() is a name
-            return input if result is input.like else result
-        x = active.run.lower(input)
-        return converted(x, func(x.mean, *others, **kwargs))
+    @rule(func, takes_masks=True)
+    def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Any:
+        like = func(like_of(input), *map(like_of, args), **kwargs)
+        if not isinstance(input, Uncertain) or not isinstance(like, Tensor):  # x.type() is a name
+            return like
+        if like is input.like:
+            return input
+        if input.role is Role.UNIFORM and like.is_floating_point():
+            moved = method.context.value(input.payload(method), like)
+            moved.role = Role.UNIFORM
+            return moved
+        refuse_uniform(method, input)
+        to_mask = like.dtype == torch.bool and is_mask(input)
+        if not (to_mask or like.is_floating_point()) or input.like.is_complex():
+            raise NoRule(f"to make it {like.dtype}")
+        dtype = torch.float32 if to_mask else like.dtype
+        out = method.linear(lambda x: cast(x, x.mean.to(like.device, dtype)), input)
+        out.like = like.detach()
+        out.role = input.role if input.role is not Role.MASK or is_mask(input) else None
+        return out
 
 
-for _name in ["to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"]:
+for _name in "to type type_as float double half bfloat16 bool cpu cuda".split():  # noqa: SIM905
     _conversion(getattr(Tensor, _name))
 
 
-@rule("detach")
-def _detach(input: Moments) -> Moments:
-    # The adjoint method follows the noise by the graph of the mean.
-    return input if active.run.is_adjoint else input.rearrange(Tensor.detach)
+@rule(Tensor.new_tensor)
+def _new_tensor(method: Method, input: Any, data: Any, **options: Any) -> Any:
+    if not isinstance(data, Uncertain):
+        if any(isinstance(x, Uncertain) for x in leaves(data)):
+            raise NoRule("in a list")
+        return input.like.new_tensor(data, **options)
+    device, dtype = options.get("device") or input.device, options.get("dtype") or input.dtype
+    return data.detach().clone().to(device, dtype)  # type: ignore[attr-defined]
+
+
+@rule("detach", is_view=True, takes_masks=True, plain=lambda t: t[...])
+def _detach(method: Method, input: Any) -> Uncertain:
+    refuse_uniform(method, input)
+    if method.keeps_graph:  # it follows the noise by the graph of the mean
+        out = method.context.value(input.payload(method), input.like[...])
+    else:
+        out = method.move(Tensor.detach, input)
+    out.role = input.role
+    return out
+
+
+@rule(Tensor.requires_grad_, Tensor.retain_grad, is_exact=True, takes_masks=True)
+def _unchanged(method: Method, input: Any, *args: Any, **kwargs: Any) -> Any:
+    return input
+
+
+@rule(Tensor.register_hook)
+def _no_hook(method: Method, input: Any, hook: Any) -> RemovableHandle:
+    """It is there to train the model, and would bend the gradients that carry the noise."""
+    return input.like.new_empty(0).requires_grad_().register_hook(hook)

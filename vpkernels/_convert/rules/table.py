@@ -1,6 +1,7 @@
 """The table from torch functions and module classes to their rules."""
 
 import operator
+import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -9,25 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..scope import active
+from ..._compat import OpOverload, OpOverloadPacket
+from ..method import Method
+from ..noise.source import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Rule(NamedTuple):
-    """`function` takes the call's arguments, with Moments for the uncertain ones."""
+    """`function` takes the method, and then the call's arguments."""
 
     function: Callable[..., Any]
-    takes_values: bool = False  # it gets the tensor-like values instead
     is_source: bool = False  # it sees plain inputs too, and may answer NotImplemented
-    shape_only: bool = False  # it gets plain tensors of the same shape
-    is_view: bool = False  # it also takes a plain tensor, and its result may alias the input
-    in_place: bool = False
+    is_exact: bool = False  # it holds for each draw, and not only for the moments
+    shape_only: bool = False  # there is no rule: the call gets a plain tensor of the same shape
+    is_view: bool = False  # torch's result may alias an operand
+    plain: Callable[..., Any] | None = None  # makes that view from a tensor of any dtype
+    takes_masks: bool = False  # it knows what to do with values that are not floating-point
     inplace_at: int = 0  # the position of an `inplace` argument
-
-
-class NoRule(Exception):
-    """Raised by a rule for arguments that it does not cover; the message says which."""
 
 
 _SPACES = torch, Tensor, F, torch.special, operator  # strict export passes on `operator`'s
@@ -71,8 +71,7 @@ def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
                 for name in target.split():
                     rules.update(dict.fromkeys(named(name), Rule(function, **traits)))
                     if not traits.get("is_view") and not traits.get("shape_only"):
-                        writer = Rule(function, **{**traits, "in_place": True})
-                        rules.update(dict.fromkeys(named(name + "_"), writer))
+                        rules.update(dict.fromkeys(named(name + "_"), Rule(function, **traits)))
         return function
 
     return register
@@ -90,16 +89,21 @@ def register_rule(target: Any, function: Callable[..., Any] | None = None) -> An
 
     user_targets.append(getattr(target, "__name__", "").lower().strip("_"))
 
-    def through_run(*args: Any, **kwargs: Any) -> Any:
-        return active.run.moments_of_user_rule(function, args, kwargs)
+    def through_method(method: Method, *args: Any, **kwargs: Any) -> Any:
+        scope = method.context.scope
+        if args and args[0] is scope.module:
+            if scope.dropout is False:  # its noise was left out
+                return NotImplemented
+            method.context.note(Source("registered rule"))
+        return method.custom(function, args, kwargs)
 
     if isinstance(target, type) and issubclass(target, nn.Module):
-        module_rules[target] = Rule(through_run, is_source=True)
+        module_rules[target] = Rule(through_method, is_source=True)
         return function
     target = getattr(target, "_opoverload", target)  # what torch.library.custom_op returns
     spellings = named(getattr(target, "__name__", ""))
     if not (
-        isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        isinstance(target, OpOverload | OpOverloadPacket)
         or spellings
         or torch.overrides.resolve_name(target)
     ):
@@ -108,11 +112,30 @@ def register_rule(target: Any, function: Callable[..., Any] | None = None) -> An
             "function is seen only through the torch calls that it makes"
         )
     name = target.__name__
-    entry = Rule(through_run, is_source=is_random(target), in_place=name[-1] == "_" != name[-2])
+    entry = Rule(through_method, is_source=is_random(target))
     # torch.f and Tensor.f take the same arguments; F.f may not.
     twins = [getattr(torch, name, None), getattr(Tensor, name, None)]
     rules.update({twin: entry for twin in (twins if target in twins else [target]) if twin})
     return function
+
+
+_OPERATORS = "setitem set iadd isub imul itruediv ipow ifloordiv imod iand ior ixor idiv"
+_WRITERS = {f"__{name}__" for name in _OPERATORS.split()}
+_WRITERS |= {
+    n for space in (torch, Tensor, F, nn.init) for n in dir(space) if re.match(r".*[^_]_$", n)
+}
+_WRITERS -= {"requires_grad_", "share_memory_", "detach_"}
+
+
+def is_write(func: Any, rule: Rule | None, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether the call changes its first argument in place."""
+    whole, at = (
+        func.overloadpacket if isinstance(func, OpOverload) else func,
+        rule.inplace_at if rule else 0,
+    )
+    if getattr(whole, "__name__", "") in _WRITERS:
+        return True
+    return bool(kwargs.get("inplace") or (0 < at < len(args) and args[at]))
 
 
 def name_of(func: Any) -> str:
@@ -132,8 +155,8 @@ _RANDOM |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
 
 
 def is_random(func: Any) -> bool:
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, OpOverloadPacket):
         return not torch.compiler.is_compiling() and is_random(getattr(func, func.overloads()[0]))
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, OpOverload):
         return torch.Tag.nondeterministic_seeded in func.tags
     return func in _RANDOM

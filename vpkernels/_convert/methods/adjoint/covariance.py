@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._moments import var_dtype
+from ...._moments import var_dtype
 from .gradients import Gradients, Graph, Noise, SharedUse
 from .rows import Layout, guess_by_scaling, locate_by_zeroing, slices
 
@@ -51,10 +51,13 @@ def _factors(
 def _row_gradient(use: Noise, axis: int | None, index: Tensor, grads: list[Tensor]) -> Tensor:
     assert isinstance(use, SharedUse)
 
-    def select(tensor: Tensor) -> Tensor:
-        return tensor if axis is None else tensor.index_select(axis, index)
-
-    return use.gradient(torch.stack([select(grad) for grad in grads]), select)
+    if axis is None:
+        return use.gradient(torch.stack(grads), lambda tensor: tensor)
+    own = torch.stack([grad.index_select(axis, index) for grad in grads])
+    if axis < use.batch_axes:
+        return use.gradient(own, lambda tensor: tensor.index_select(axis, index))
+    alone = own.new_zeros(len(grads), *grads[0].shape).index_copy(axis + 1, index, own)
+    return use.gradient(alone, lambda tensor: tensor)
 
 
 class _Accumulator:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._moments import var_dtype, widen
+from ...._moments import var_dtype, widen
 from .gradients import Graph, Injection, Noise
 
 _EXPONENTS = 32  # with the sign, a pass tells 64 rows apart
@@ -43,7 +43,7 @@ def _usual_layouts(tensor: Tensor, count: int) -> Iterator[Layout]:
                 yield Layout(axis, index // (size // count))
 
 
-def _cotangent(y: Tensor) -> Tensor:
+def irregular_like(y: Tensor) -> Tensor:
     """Of size 1/2 to 1, and irregular, so that no two rows or columns cancel."""
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(y.shape, generator=generator, dtype=torch.float32, device="cpu") - 0.5
@@ -56,7 +56,7 @@ def _finite(grad: Tensor) -> Tensor:
 
 
 def _rounding(graph: Graph) -> float:
-    eps = max(torch.finfo(dtype).eps for dtype in graph.dtypes)
+    eps = max(torch.finfo(dtype).eps for dtype in graph.dtypes if dtype.is_floating_point)
     return eps if graph.y.is_cpu else max(eps, 2**-10)  # cuDNN takes TF32 unless told not to
 
 
@@ -87,7 +87,7 @@ def guess_by_scaling(graph: Graph, noises: Sequence[Noise]) -> Guess | None:
         [torch.arange(len(y), device=y.device) // place % base for place in places]
     )
     scales = ((1 - digits % 2 * 2) << digits // 2).to(var_dtype(y.dtype)) / 2 ** (_EXPONENTS // 2)
-    cotangents = torch.cat([torch.ones_like(scales[:1]), scales])[..., None] * _cotangent(y)
+    cotangents = torch.cat([torch.ones_like(scales[:1]), scales])[..., None] * irregular_like(y)
     plain, *scaled = graph.backward(noises, cotangents)
 
     def leak(i: int, layout: Layout) -> Iterator[Tensor]:
@@ -115,7 +115,7 @@ def locate_by_zeroing(graph: Graph, noises: Sequence[Noise]) -> list[Layout | No
     passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
     halves = itertools.islice(itertools.combinations(range(passes), passes // 2), count)
     codes = torch.tensor(sorted(sum(1 << bit for bit in half) for half in halves), device="cpu")
-    on_device, cotangent = codes.to(y.device, non_blocking=True), _cotangent(y)
+    on_device, cotangent = codes.to(y.device, non_blocking=True), irregular_like(y)
     sizes = [size for noise in noises for size in (*noise.tensor.shape, 1)]
     seen = on_device.new_zeros(sum(sizes))
     for bit in range(passes):

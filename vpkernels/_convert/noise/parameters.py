@@ -1,13 +1,13 @@
 """Gaussian weights in a private copy of a model: from its own layers, or from `weight_var`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._moments import widen
-from ..nn._gaussian import GaussianWeights
-from .scope import describe
-from .value import UncertainParameter
+from ..._moments import Moments, var_dtype, widen
+from ...nn._gaussian import GaussianWeights
+from ..intercept.scope import describe
 
 _WITH_RULE = (nn.Linear, nn.modules.conv._ConvNd)
 
@@ -40,14 +40,27 @@ def checked_weight_var(
     return checked
 
 
-def uncertain_parameters(
-    root: nn.Module, weight_var: Mapping[str, Tensor]
-) -> dict[str, UncertainParameter]:
-    found = {}
+Gaussians = dict[str, tuple[nn.Module, str, Tensor | None]]
+"""By name: the module, its attribute, and the variance unless the module has it."""
+
+
+def gaussian_parameters(root: nn.Module, weight_var: Mapping[str, Tensor]) -> Gaussians:
+    found: Gaussians = {}
     for path, module in root.named_modules():
         for attribute in ("weight", "bias"):
             name = f"{path}.{attribute}" if path else attribute
             own = isinstance(module, GaussianWeights) and module._parameters[attribute] is not None
-            if own or name in weight_var:
-                found[name] = UncertainParameter(module, attribute, weight_var.get(name))
+            if (own or name in weight_var) and getattr(module.forward, "dropout", 0) is not False:
+                found[name] = module, attribute, weight_var.get(name)
+    return found
+
+
+def posteriors(gaussians: Gaussians) -> dict[str, Moments]:
+    """Read anew for each call, so that they never go stale. A tied parameter is there once."""
+    found: dict[str, Moments] = {}
+    for name, (module, attribute, var) in gaussians.items():
+        mean: Any = module._parameters[attribute]
+        if not any(known.mean is mean for known in found.values()):
+            var = getattr(module, attribute + "_var") if var is None else var
+            found[name] = Moments(mean, var.to(mean.device, var_dtype(mean.dtype)))
     return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._moments import widen
+from ...._moments import widen
 
 _BATCHED_ELEMENTS = 1 << 20  # up to here passes are batched; beyond, that only spoils the cache
 _FLOAT16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0)
@@ -27,6 +27,7 @@ class SharedUse(NamedTuple):
     std: Tensor
     gradient: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
     """From stacked gradients of some slices of `tensor`, and the function that selects them."""
+    batch_axes: int  # it can select along these first axes only
     std_at_output: Tensor | None  # the equivalent Injection, if each row uses the variable once
 
 

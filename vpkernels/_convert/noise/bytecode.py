@@ -9,8 +9,8 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
-from types import CodeType, FunctionType
-from typing import NamedTuple
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,6 +23,13 @@ class Read(NamedTuple):
     argument_of: str | None  # the function, if its caller handed the flag in
     guard: str | None  # the x of `self.x and self.training`
     branches: tuple[Counter[str], Counter[str]] | None  # only training does, only evaluation does
+
+
+def cells_of(function: FunctionType) -> list[Any]:
+    """What its closure holds, with None for a variable that is not yet assigned."""
+    return [
+        None if cell == CellType() else cell.cell_contents for cell in function.__closure__ or ()
+    ]
 
 
 def _functions(cls: type) -> list[FunctionType]:
@@ -47,12 +54,21 @@ def _functions(cls: type) -> list[FunctionType]:
             helper = function.__globals__.get(name)
             beside = getattr(helper, "__module__", None) == function.__module__
             pending += [*methods.get(name, []), *([helper] if beside else [])]  # type: ignore[list-item]
-        pending += inspect.getclosurevars(function).nonlocals.values()  # what a decorator wraps
+        pending += cells_of(function)  # what a decorator wraps
     return found
 
 
-def mentions(cls: type, names: set[str]) -> bool:
-    return any(names & set(code.co_names) for f in _functions(cls) for code in _codes(f.__code__))
+def names_in(module: nn.Module) -> frozenset[str]:
+    """The attributes and globals that its class's code mentions."""
+    kind: type = type(module)
+    return _names_in_class(kind)
+
+
+@functools.cache
+def _names_in_class(cls: type) -> frozenset[str]:
+    return frozenset(
+        n for f in _functions(cls) for code in _codes(f.__code__) for n in code.co_names
+    )
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree
 
-from .._moments import Moments
+from ..._compat import pytree
+from ..._moments import Moments
 from .value import Uncertain
 
 _ATOMS = (int, float, bool, str, slice, type(None))
@@ -25,8 +25,8 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         return value
     if isinstance(value, (Tensor, Moments, Uncertain)):
         return change(value)
-    if not _pytree.tree_is_leaf(value):
-        return _pytree.tree_map(
+    if not pytree.tree_is_leaf(value):
+        return pytree.tree_map(
             lambda item: map_leaves(change, item), value, is_leaf=lambda item: item is not value
         )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -1,0 +1,46 @@
+"""Writes what users of the installed release would have stored. Run it once for each format.
+
+format-1 was written by commit d783c13 with torch 2.11. Never write a folder again.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import vpkernels as vp
+
+
+def net():
+    return nn.Sequential(
+        *(nn.Conv1d(2, 2, 2), nn.Dropout(0.2), nn.ReLU(), nn.MaxPool1d(2), nn.Linear(2, 3)),
+        nn.GRU(3, 2, 2, dropout=0.1, batch_first=True),
+    )
+
+
+@torch.no_grad()
+def main(folder):
+    torch.manual_seed(0)
+    x, calibrated = torch.randn(2, 2, 5), vp.convert(net(), rho=0.05, approx=vp.Probit(0.368))
+    calibrated.rho["4.weight"] = 0.5
+    models = {
+        "calibrated": calibrated,
+        "adjoint": vp.convert(net()[:5], method="adjoint", weight_var={"4.bias": torch.ones(3)}),
+        "layers": nn.Sequential(
+            vp.nn.GaussianLinear(5, 3, rho=0.1), vp.nn.LSTM(3, 2, recurrent_dropout=0.2, rho=0.2)
+        ).eval(),
+    }
+    torch.save(
+        {"x": x, **{name: model(x) for name, model in models.items()}}, folder / "results.pt"
+    )
+    torch.save(models, folder / "models.pt")
+    torch.save({name: model.state_dict() for name, model in models.items()}, folder / "states.pt")
+    program = torch.export.export(calibrated, (x,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, folder / "calibrated.pt2")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,80 @@
+"""How a module tells the run in progress on this thread that it is the one being called."""
+
+import threading
+from types import MethodType
+from typing import Any, Protocol
+
+from torch import nn
+
+OPS = ("add", "sum", "mean", "avg_pool", "interpolate", "matmul", "conv")
+"""The affine ops that have a ρ without a weight of the module's own. Part of the stored format."""
+
+
+class Runner(Protocol):
+    scope: "Scope"
+
+    def call_module(self, scope: "Scope", args: tuple, kwargs: dict[str, Any]) -> Any: ...
+
+    def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any: ...
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.run: Runner | None = None
+
+
+active = _Active()
+
+
+def describe(path: str, module: nn.Module) -> str:
+    kind = type(module).__name__
+    return f"module {path!r} ({kind})" if path else f"the top-level module ({kind})"
+
+
+class Scope:
+    """Stands in for a private module's `forward`, at a tenth of the cost of a pair of hooks."""
+
+    def __init__(self, module: nn.Module, path: str, dropout: bool | None) -> None:
+        """`dropout` overrides the flag that the module's calls of dropout functions are given."""
+        self.module, self.path, self.dropout = module, path, dropout
+        self.training = module.training
+        self.is_ours = any(
+            base.__module__.startswith("vpkernels.") for base in type(module).__mro__
+        )
+        replaced: Any = module.__dict__.get("forward")
+        self.is_sequential = type(module) is nn.Sequential and replaced is None
+        self.is_bound = isinstance(replaced, MethodType) and replaced.__self__ is module
+        self.replaced = replaced.__func__ if self.is_bound else replaced
+        self.op_sites = {op: f"{path}:{op}" for op in OPS}
+        self.weight_sites = {
+            name: f"{path}.{name}" if path else name
+            for name, parameter in module._parameters.items()
+            if parameter is not None and parameter.dim() > 1
+            if not name.startswith("weight_ih") and name != "weight_log_var"  # joined with another
+        }
+
+    def site(self, op: str, weight: Any = None) -> str:
+        for name, site in self.weight_sites.items():
+            if self.module._parameters.get(name) is weight:
+                return site
+        return self.op_sites[op]
+
+    def is_on(self, training: bool) -> bool:
+        return training if self.dropout is None else self.dropout
+
+    def run_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.module.training != self.training:  # someone looped over modules() calling train()
+            self.module.training = self.training
+        if self.replaced is not None and not self.is_bound:
+            return self.replaced(*args, **kwargs)
+        return (self.replaced or type(self.module).forward)(self.module, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = active.run
+        if run is None:
+            raise RuntimeError("call the converted model itself, not one of its submodules")
+        outer, run.scope = run.scope, self
+        try:
+            return run.call_module(self, args, kwargs)
+        finally:
+            run.scope = outer

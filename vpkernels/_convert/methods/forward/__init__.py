@@ -1,0 +1,1 @@
+"""One pass of means and variances, with ρ for the correlations."""

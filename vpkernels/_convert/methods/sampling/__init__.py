@@ -1,0 +1,1 @@
+"""MC dropout done well: one recorded pass, replayed on chunks of samples."""

@@ -1,0 +1,224 @@
+"""The sampling method's verbs. An uncertain value is the first sample's, and a slot on the tape.
+
+Every step is the model's own call, mapped over a new first axis, so rows mix as they do in a loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...._compat import has_storage
+from ...._moments import Moments, zero_var
+from ...._ops.dropout import sampled_dropout
+from ....nn._stack import Packed, Result, Stack, certain_stack, sample_stack
+from ...intercept.structure import leaves, map_leaves, moments_in
+from ...intercept.value import Uncertain, is_plain
+from ...method import Call, Context, Method
+from ...noise.draws import drawn
+from ...noise.source import Source
+from .statistics import GroupedMoments, RunningMoments, group_size
+from .tape import Batched, KeptValue, Slot, Tape, Unbatchable
+
+_MOST_STRATIFIED = (
+    1 << 17
+)  # a chunk draws its group's earlier masks again, which costs for large ones
+# Given one stacked operand first, these treat the samples as they do any leading axis.
+_BROADCASTING = {
+    F.linear,
+    F.relu,
+    F.gelu,
+    F.silu,
+    torch.relu,
+    torch.tanh,
+    torch.sigmoid,
+    F.layer_norm,
+}
+_CONVOLUTIONS = {
+    F.conv1d,
+    F.conv2d,
+    F.conv3d,
+    F.conv_transpose1d,
+    F.conv_transpose2d,
+    F.conv_transpose3d,
+}
+
+
+def _autocast_state() -> list:
+    return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+
+
+def _mapped(function: Callable[..., list[Tensor]]) -> Batched:
+    is_mappable = True
+
+    def batched(samples: range, *stacked: Tensor) -> Sequence[Tensor]:
+        nonlocal is_mappable
+        if is_mappable and len(samples) > 1:
+            try:
+                over = torch.vmap(lambda _, *operands: function(*operands), randomness="different")
+                return over(torch.empty(len(samples), device="cpu"), *stacked)
+            except RuntimeError:  # torch has no batching rule for it
+                is_mappable = False
+        each = [function(*[x[i] for x in stacked]) for i in range(len(samples))]
+        return [
+            parts[0][None] if len(parts) == 1 else torch.stack(parts)
+            for parts in zip(*each, strict=True)
+        ]
+
+    return batched
+
+
+def _folded(function: Callable[..., list[Tensor]]) -> Batched:
+    return lambda samples, x: [y.unflatten(0, x.shape[:2]) for y in function(x.flatten(0, 1))]
+
+
+class Sampling(Method):
+    context: Context
+    is_exact = True
+
+    def __init__(self, samples: int, batch_dim: int | None, is_stratified: bool = True) -> None:
+        """Given `batch_dim`, the results are each row's covariance."""
+        self.samples, self.batch_dim, self.is_stratified = samples, batch_dim, is_stratified
+        self.tape, self.autocast = Tape(), _autocast_state()
+        self.group = group_size(samples)
+        self.held: dict[int, list[list[Tensor]]] = {}  # the steps' plain operands, by storage
+
+    def _hold(self, tensor: Tensor) -> list[Tensor]:
+        cell = [tensor]
+        if has_storage(tensor):
+            self.held.setdefault(tensor.untyped_storage().data_ptr(), []).append(cell)
+        return cell
+
+    def before_write(self, tensor: Tensor) -> None:
+        address = tensor.untyped_storage().data_ptr() if has_storage(tensor) else None
+        for cell in self.held.pop(address, ()):  # type: ignore[arg-type]
+            cell[0] = cell[0].clone()
+
+    def _slot(self, x: Any) -> Slot:
+        if isinstance(x, Uncertain):
+            if x.payload(self).tape is not self.tape.token:
+                raise KeptValue(
+                    *self.context.error("uses a random value kept from an earlier call").args
+                )
+            return x.payload(self)
+        cell = self._hold(x)
+        return self.tape.record(lambda samples: [cell[0].expand(len(samples), *x.shape)], [], [x])[
+            0
+        ]
+
+    def _record(self, batched: Batched, inputs: Sequence[Slot], firsts: Sequence[Tensor]) -> list:
+        if _autocast_state() != self.autocast:
+            raise Unbatchable("the model switches autocast itself")
+        return [self.context.value(s, s.first) for s in self.tape.record(batched, inputs, firsts)]
+
+    def fallback(self, call: Call, reason: str = "") -> Any:
+        operands = leaves((call.args, call.kwargs))
+        is_stacked = [not is_plain(x) or (call.writes and i == 0) for i, x in enumerate(operands)]
+        inputs = [self._slot(x) for x, stacked in zip(operands, is_stacked, strict=True) if stacked]
+        cells = [None if s else self._hold(x) for x, s in zip(operands, is_stacked, strict=True)]
+        # Without its operands, so that the tape keeps no value of the first sample alive.
+        blank = torch.empty(0, device="cpu")
+        args, kwargs = map_leaves(lambda _: blank, (call.args, call.kwargs))
+        bare = call._replace(args=args, kwargs=kwargs)
+
+        def whole(*values: Tensor) -> Any:
+            given, places = iter(values), iter(cells)
+            return bare.on(lambda _: cell[0] if (cell := next(places)) else next(given))
+
+        def function(*values: Tensor) -> list[Tensor]:
+            return leaves(whole(*values))
+
+        result = whole(*[slot.first for slot in inputs])
+        if not leaves(result):
+            raise Unbatchable("the model reads a random value in Python")
+        batched = _mapped(function)
+        if is_stacked[:1] == [True] and len(inputs) == 1 and call.args:
+            if call.func in _BROADCASTING:
+                batched = lambda samples, x: function(x)  # noqa: E731
+            elif call.func in _CONVOLUTIONS and operands[0].dim() == operands[1].dim():
+                batched = _folded(function)
+        values = iter(self._record(batched, inputs, leaves(result)))
+        return map_leaves(lambda _: next(values), result)
+
+    def move(self, move: Callable[..., Any], *operands: Any) -> Any:
+        return self.fallback(Call(move, operands, {}))
+
+    def attention(self, attend: Callable[[Callable[..., Any]], Any]) -> Any:
+        return attend(lambda weights, *operands: self.fallback(Call(weights, operands, {})))
+
+    def gaussian(self, x: Moments, is_parameter: bool) -> Uncertain:
+        value = self.fallback(Call(lambda mean, var: drawn(Moments(mean, var)), tuple(x), {}))
+        value.like = x.mean
+        return value
+
+    def noise(self, source: Source, x: Any) -> Uncertain:
+        """Dropout: the other kinds are the model's own random calls."""
+        if source.mask_shape is not None:
+            return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
+        key, p = int(torch.randint(2**31, (), device="cpu")), source.parameter
+        strata = self.group if self.is_stratified and x.numel() <= _MOST_STRATIFIED else 1
+        cell, inputs = (self._hold(x), []) if is_plain(x) else ([], [self._slot(x)])
+
+        def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
+            values = stacked[0] if stacked else cell[0].detach()[None]
+            return [sampled_dropout(values, samples, strata, key, p)]
+
+        (first,) = batched(range(1), *[slot.first[None] for slot in inputs])
+        return self._record(batched, inputs, [first[0]])[0]
+
+    def recurrent(self, stack: Stack, x: Packed) -> Result:
+        """The samples of a sequence become neighbours in the batch, which keeps it sorted."""
+        if any(isinstance(weight, Uncertain) for group in stack.weights for weight in group):
+            return super().recurrent(stack, x)
+        present = [value for value in (x.data, x.h, x.c) if value is not None]
+        inputs, batch, sizes = [self._slot(value) for value in present], x.batch, x.batch_sizes
+
+        def batched(samples: range, data: Tensor, *state: Tensor) -> list[Tensor]:
+            count = len(samples)
+            h, c, *_ = *[s.movedim(0, 2).flatten(1, 2) for s in state], None, None
+            rows = data.transpose(0, 1).flatten(0, 1)
+            wide = Packed(rows, batch * count, None if sizes is None else sizes * count, h, c)
+            is_tied = stack.input_dropout or stack.recurrent_dropout
+            out, *last = sample_stack(stack, wide) if is_tied else certain_stack(stack, wide, True)
+            last = [s.unflatten(1, (batch, count)).movedim(2, 0) for s in last]
+            return [out.unflatten(0, (data.shape[1], count)).transpose(0, 1), *last]
+
+        firsts = [y[0] for y in batched(range(1), *[slot.first[None] for slot in inputs])]
+        out, h, c = self._record(batched, inputs, firsts)
+        return out, h, c
+
+    def finish(self, output: Any) -> Any:
+        if moments_in(output):
+            raise Unbatchable("the model returns Moments of its own")
+        slots = [
+            self._slot(y)
+            for y in leaves(output)
+            if isinstance(y, Uncertain) and y.like.is_floating_point()
+        ]
+        totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in slots]
+        for total, slot in zip(totals, slots, strict=True):
+            total.add(slot.first[None])
+        play = self.tape.player([slot.index for slot in slots])
+        for samples in (
+            self.tape.chunks(self.samples, self.group, slots[0].first.device) if slots else ()
+        ):
+            for total, values in zip(totals, play(samples), strict=True):
+                total.add(values)
+        results = iter(totals)
+
+        def estimate(y: Any) -> Any:
+            if isinstance(y, Uncertain):
+                return (
+                    next(results).result() if y.like.is_floating_point() else y.payload(self).first
+                )
+            if not y.is_floating_point():
+                return y
+            if self.batch_dim is None:
+                return Moments(y.detach(), zero_var(y))
+            certain = RunningMoments(self.batch_dim)
+            certain.add(y[None])
+            return certain.squares
+
+        return map_leaves(estimate, output)

@@ -1,0 +1,90 @@
+"""Sample moments in constant memory, unbiased also where samples are stratified.
+
+Groups of samples are independent, though the samples within one may not be. So the variance is the
+mean spread within a group, divided by its size, plus the unbiased variance of the groups' means.
+"""
+
+import torch
+from torch import Tensor
+
+from ...._moments import Moments, var_dtype, widen
+
+_LARGEST_GROUP = 16
+
+
+def group_size(samples: int) -> int:
+    """Groups count alike, so the last one should be about as large as the others."""
+    sizes = range(min(_LARGEST_GROUP, (samples + 1) // 2), 0, -1)
+    return next(size for size in sizes if -samples % size <= size // 4)
+
+
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a == b, 0, a - b)  # a masked −∞ stays so
+
+
+class RunningMoments:
+    """Chan's update. Given `batch_dim`, it keeps each row's covariance in place of variances."""
+
+    mean: Tensor
+
+    def __init__(self, batch_dim: int | None = None) -> None:
+        self.count, self.batch_dim = 0, batch_dim
+
+    def _squares(self, gaps: Tensor) -> Tensor:
+        if self.batch_dim is None:
+            return gaps[0].square() if len(gaps) == 1 else gaps.square().sum(0)
+        axis = self.batch_dim % (gaps.dim() - 1) + 1 if gaps.dim() > 2 else 1
+        rows = gaps.movedim(axis, 0) if gaps.dim() > 1 else gaps[None]
+        rows = rows.reshape(len(rows), len(gaps), -1)
+        return rows.mT @ rows
+
+    def add(self, samples: Tensor) -> None:
+        wide, count = widen(samples), len(samples)
+        mean = wide[0]
+        if self.count and mean.shape != self.mean.shape:
+            raise ValueError(
+                f"an output's shape changed between samples, from {tuple(self.mean.shape)} "
+                f"to {tuple(mean.shape)}"
+            )
+        if self.count == 0:
+            self.dtype, self.mean = samples.dtype, wide[0].clone()
+            self.squares = self._squares(torch.zeros_like(mean)[None])
+        if count > 1:  # about the first, so that equal samples have no spread at all
+            gaps = _difference(wide, wide[0])
+            shift = gaps.mean(0)
+            self.squares += self._squares(gaps.sub_(shift))
+            mean = wide[0] + shift
+        step, total = _difference(mean, self.mean), self.count + count
+        self.squares.add_(self._squares(step[None]), alpha=self.count * count / total)
+        self.mean.add_(step, alpha=count / total)
+        self.count = total
+
+    def moments(self) -> Moments:
+        var = self.squares / (self.count - 1)
+        return Moments(self.mean.to(self.dtype), var.to(var_dtype(self.dtype)))
+
+
+class GroupedMoments:
+    def __init__(self, samples: int, size: int, batch_dim: int | None) -> None:
+        self.left, self.size, self.batch_dim = samples, size, batch_dim
+        self.group, self.means = RunningMoments(batch_dim), RunningMoments(batch_dim)
+        self.within: Tensor | float = 0.0
+
+    def add(self, samples: Tensor) -> None:
+        """They belong to one group."""
+        self.left, self.dtype = self.left - len(samples), samples.dtype
+        if self.size == 1:
+            return self.means.add(samples)
+        self.group.add(samples)
+        if self.group.count == self.size or self.left == 0:
+            self.within = self.within + self.group.squares / self.group.count
+            self.means.add(self.group.mean[None])
+            self.group = RunningMoments(self.batch_dim)
+
+    def result(self) -> Moments | Tensor:
+        spread = self.within / self.means.count + self.means.squares / (self.means.count - 1)
+        return (
+            spread
+            if self.batch_dim is not None
+            else Moments(self.means.mean.to(self.dtype), spread)
+        )

@@ -1,0 +1,51 @@
+"""The arguments of `vp.convert`, other than ρ."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .._options import Approx, activation_for
+
+METHODS = ("forward", "adjoint", "sampling")
+
+
+def check_samples(samples: int, least: int = 2) -> None:
+    if not isinstance(samples, int) or samples < least:
+        raise ValueError(f"samples must be an integer of at least {least}, got {samples!r}")
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str = "forward"
+    approx: Approx = "exact"
+    weight_var: Mapping[str, Tensor] = field(default_factory=dict)
+    training: Mapping[str, bool] = field(default_factory=dict)
+    noise: tuple[str, ...] | None = None
+    outputs: Callable[[Any], Any] | None = None
+    batch_dim: int = 0
+    max_outputs: int = 256
+    samples: int = 30
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        activation_for(None, self.approx)
+        check_samples(self.samples)
+        if self.method not in METHODS:
+            raise ValueError(f"method must be one of {list(METHODS)}, got {self.method!r}")
+        if self.seed is not None and not isinstance(self.seed, int):
+            raise TypeError(f"seed must be an integer or None, got {self.seed!r}")
+
+
+def make_options(
+    weight_var: Mapping[str, Tensor],
+    training: Mapping[str, bool] | None,
+    noise: Sequence[str] | None,
+    **others: Any,
+) -> Options:
+    patterns = None if noise is None else (noise,) if isinstance(noise, str) else tuple(noise)
+    if not all(isinstance(pattern, str) for pattern in patterns or ()):
+        raise TypeError(f"noise must be glob patterns of module paths, got {noise!r}")
+    flags = {path: bool(flag) for path, flag in (training or {}).items()}
+    return Options(weight_var=weight_var, training=flags, noise=patterns, **others)
