@@ -10,7 +10,7 @@ import torch
 from cases import Case, case
 from experiments import networks
 
-from vpkernels._backends.triton.launch import TILINGS
+from vpkernels._backends.triton.launch import TILINGS, Tiling
 from vpkernels._ops import dispatch
 from vpkernels._survey import describe_backend
 
@@ -43,9 +43,7 @@ def tile_sweep(rows, width, dtype, tiling, route, candidates):
     backend, default = dispatch.load("triton"), TILINGS[tiling]
 
     def run(sizes):
-        TILINGS[tiling] = default | dict(
-            zip(("OUTPUTS", "ROWS", "DEPTH", "num_warps"), sizes, strict=True)
-        )
+        TILINGS[tiling] = Tiling(default.PRECISION, *sizes)
         backend.solve = lambda problem: backend.routes(problem)[route](problem)
         try:
             return calls["ours, triton"]()

@@ -1,4 +1,4 @@
-"""The time of 30 samples at batch 200: our method, by hand, by baal if it is installed, and a loop."""
+"""The time of 30 samples at batch 200: our method, by hand, baal (if installed) and a loop."""
 
 import importlib.util
 from functools import partial

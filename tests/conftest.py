@@ -42,6 +42,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "host_only: stays on the CPU whatever --device says")
     if config.getoption("--device") == "sim":
         simulated_device.install()
+    if config.getoption("--device") != "cpu":  # for the constants of the test modules
+        torch.set_default_device(config.getoption("--device"))
+        torch.backends.cudnn.allow_tf32 = False  # the tolerances are float32's
     if path := config.getoption("--host-build"):
         spec = importlib.util.spec_from_file_location("_native", path)
         native.extension = importlib.util.module_from_spec(spec)

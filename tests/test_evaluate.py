@@ -51,6 +51,7 @@ def test_a_seed_repeats_and_leaves_the_random_state_alone():
         vp.monte_carlo(Forward(lambda _, x: vp.functional.dropout(x)), x)
 
 
+@pytest.mark.host_only
 def test_memory_grows_with_neither_samples_nor_calls():
     script = """
 import resource, torch, vpkernels as vp
@@ -222,6 +223,7 @@ def test_layer_moments():
         assert_same(found["4"], net[:5](x))
 
 
+@pytest.mark.host_only
 def test_scores_against_scipy():
     x, target = random_moments(4, 3), torch.randn(4, 3)
     normal = scipy.stats.norm(x.mean, (x.var + 0.5).sqrt())
@@ -268,6 +270,7 @@ def on_two_ranks(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.host_only
 def test_training_and_calibration_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(on_two_ranks, (tmp_path / "store",), nprocs=2)

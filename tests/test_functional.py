@@ -308,7 +308,7 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
         (lambda: vf.relu(M(X, X.double())), "torch.float32 but input.var has torch.float64"),
         (lambda: vf.relu(M(X, None)), "input.var must be a dense tensor"),
         (lambda: vf.relu(X.long()), "floating-point dtype, got torch.int64"),
-        (lambda: vf.relu(X.numpy()), "must be a tensor or vp.Moments"),
+        (lambda: vf.relu(X.tolist()), "must be a tensor or vp.Moments"),
         (lambda: vf.relu(X.to_sparse()), "dense tensor"),
         (lambda: vf.relu(X, approx="best"), "approx must be one of .* 'best'"),
         (lambda: vp.Probit(-1), "c must be positive"),

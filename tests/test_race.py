@@ -11,9 +11,10 @@ from truth import assert_near, in_float64, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
-from vpkernels._backends import race, trials
+from vpkernels._backends import race
 from vpkernels._backends.backend import Backend
 from vpkernels._backends.plain import solve_plainly
+from vpkernels._compat import allows_tf32
 from vpkernels._ops import dispatch
 
 pytestmark = pytest.mark.host_only
@@ -153,12 +154,12 @@ def test_the_cpu_routes_race_on_a_real_clock_and_leave_the_generator_alone(racin
 def test_tf32_follows_both_of_torchs_interfaces():
     try:
         torch.backends.fp32_precision = "tf32"
-        assert trials.allows_tf32()
+        assert allows_tf32()
         torch.set_float32_matmul_precision("high")
         torch.backends.cuda.matmul.fp32_precision = "ieee"
-        assert not trials.allows_tf32()
+        assert not allows_tf32()
         torch.set_float32_matmul_precision("high")
-        assert trials.allows_tf32()
+        assert allows_tf32()
     finally:
         torch.backends.fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")

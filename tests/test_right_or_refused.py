@@ -96,6 +96,7 @@ PROGRAMS = [
     (zeroed_by_a_mask, 1),
     (lambda _, x: (lambda h: (h.view(-1).mul_(3), h)[1])(d(x.repeat(1, 2)[:, :2])), 9),
     (lambda _, x: x.new_tensor(d(x)), 1),
+    (lambda _, x: torch.Tensor(d(x)), 1),
     (lambda _, x: copy.deepcopy(d(x)), 1),
     (lambda _, x: Reversal.apply(d(x)), 1),
     (lambda _, x: F.embedding(torch.tensor([0, 1]), d(x), padding_idx=0), 1),
@@ -214,6 +215,8 @@ def large_weight_changed_after_use(_, x):
         (lambda _, x: x.new_zeros(1).put(torch.zeros(48).long(), d(x)), "not its slope"),
         (lambda _, x: d(x).type(torch.long), "slope 0"),
         (lambda _, x: x * d(x).data_ptr(), "out of torch"),
+        (lambda _, x: torch.full_like(x, d(x)[0, 0]), "cannot be linearised"),
+        (lambda _, x: setattr(d(x), "data", x), "assigns to .data"),
         (large_weight_changed_after_use, "in place after using it"),
     ],
 )
@@ -284,6 +287,16 @@ def test_a_model_that_changes_after_conversion_is_followed(method):
     assert_variance(model(x), 6, method)
 
 
+def test_a_compiled_model_follows_a_new_rate_or_layer():
+    net, x = nn.Sequential(nn.Dropout(0.5), nn.Identity()), torch.ones(2)
+    compiled = torch.compile(vp.convert(net), fullgraph=True, backend="eager")
+    assert_variance(compiled(x), 1)
+    net[0].p = 0.2
+    assert_variance(compiled(x), 0.25)
+    net[1] = nn.Dropout(0.5)
+    assert_variance(compiled(x), 1.5)
+
+
 class Tracking(nn.Module):
     def __init__(self):
         super().__init__()
@@ -312,6 +325,7 @@ def test_the_users_tensors_are_never_written_to(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.host_only
 def test_an_interrupt_anywhere_leaves_torch_clean(method):
     model, x = (
         vp.convert(nn.Sequential(nn.Dropout(), nn.GELU()), method=method, samples=2),
@@ -376,6 +390,7 @@ def filling(write):
         lambda buffer, t, h: buffer[:, t].add_(h * torch.empty(2, 8).bernoulli_(0.5)),
     ],
 )
+@pytest.mark.host_only
 def test_work_grows_in_proportion_to_the_steps(write, method):
     model, totals = vp.convert(Forward(filling(write)), method=method, samples=2), []
     for length in (2, 20, 200):

@@ -45,6 +45,7 @@ def test_stratifying_cuts_the_error_of_the_mean():
     assert ratio.item() == pytest.approx(0.25 / 3.15, rel=0.1)
 
 
+@pytest.mark.host_only
 def test_a_seed_fixes_the_result_whatever_the_chunks_and_leaves_the_generator(monkeypatch):
     net, x = (
         nn.Sequential(nn.Dropout(), nn.Linear(6, 5), nn.ReLU(), nn.Dropout()),
@@ -66,13 +67,14 @@ def test_all_before_the_noise_runs_once_and_the_rest_in_chunks():
     with torch.profiler.profile(record_shapes=True) as profile:
         model(x)
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::linear"]
-    assert shapes == [[4, 7], [4, 5], [14, 4, 5], [15, 4, 5]]
+    assert shapes == [[4, 7], [4, 5], [29, 4, 5]]
 
 
 @torch.no_grad()
+@pytest.mark.host_only
 def test_memory_does_not_grow_with_the_samples():
     net, x, peaks = nn.Sequential(nn.Dropout(), nn.Linear(64, 64)), torch.ones(256, 64), []
-    for samples in (32, 320):
+    for samples in (65, 641):
         model = sampling(net, samples)
         model(x)
         peaks.append(measure.peak_bytes(lambda model=model: model(x)))

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,6 +128,7 @@ class AsTuple(nn.Module):
         return tuple(self.model(x))
 
 
+@pytest.mark.host_only
 def test_a_reference_export_runs_without_the_package_and_through_aot_inductor(tmp_path):
     model, x = vp.convert(mlp(), rho=0.1), torch.randn(5, 4)
     with vp.backend("reference"):
@@ -146,7 +146,9 @@ torch.testing.assert_close(tuple(torch._inductor.aoti_load_package(package)(x)),
 
 
 @pytest.mark.parametrize("name", ["layers", "mlp", "cnn"])
+@pytest.mark.host_only
 def test_onnx(name, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(5, *shape)
     torch.onnx.export(model, (x,), tmp_path / "m.onnx", verbose=False)
@@ -156,6 +158,7 @@ def test_onnx(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.host_only
 def test_autocast_and_inference_mode(name):
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(5, *shape)
@@ -169,6 +172,7 @@ def test_autocast_and_inference_mode(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.host_only
 def test_func_transforms_and_double_backward(name):
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(3, 2, *shape)
@@ -197,6 +201,7 @@ def test_forward_mode_and_meta_tensors():
     assert layers().to("meta")(torch.ones(2, 4, device="meta")).shape == (2, 3)
 
 
+@pytest.mark.host_only
 def test_forcing_a_backend():
     x, seen = random_moments(3), []
     assert vp.available_backends()[:2] == ["reference", "cpu"]

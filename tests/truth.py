@@ -10,14 +10,14 @@ import vpkernels as vp
 
 def integrate(f, mean, std):
     """The mean and variance of f(N(mean, std²)), by a fine grid in float64."""
-    z = torch.linspace(-13, 13, 20801, dtype=torch.float64)
+    z = torch.linspace(-13, 13, 20801, dtype=torch.float64, device="cpu")
     weights = (-z * z / 2).softmax(0)
     values = f(mean.double().cpu()[..., None] + std.double().cpu()[..., None] * z)
     first = values @ weights
-    return first, (values - first[..., None]).square() @ weights
+    return first.to(mean.device), ((values - first[..., None]).square() @ weights).to(mean.device)
 
 
-def random_moments(*shape, scale=1.0, dtype=torch.float32, device="cpu"):
+def random_moments(*shape, scale=1.0, dtype=torch.float32, device=None):
     mean, var = torch.randn(shape), scale * (0.05 + torch.rand(shape))
     var_dtype = torch.float64 if dtype == torch.float64 else torch.float32
     return vp.Moments(mean.to(device, dtype), var.to(device, var_dtype))
@@ -82,7 +82,7 @@ def to_double(value):
 
 def in_float64(function, *args, **kwargs):
     """The definition: the reference backend in double precision."""
-    with vp.backend("reference"):
+    with vp.backend("reference"), torch.device("cpu"):
         return function(*to_double(args), **{k: to_double(v) for k, v in kwargs.items()})
 
 

@@ -36,6 +36,12 @@ def is_any_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def allows_tf32() -> bool:
+    """`torch.backends.cuda.matmul.fp32_precision`, in a fifth of the time. That setting follows the
+    older switches too, whose own getters raise once it has been set."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 def is_capturing(like: Tensor) -> bool:
     """Whether work on this tensor is being recorded in a CUDA graph."""
     return like.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

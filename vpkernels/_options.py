@@ -32,13 +32,15 @@ class Activation(NamedTuple):
     probit_scale: float
 
 
-NO_ACTIVATION = Activation(IDENTITY, EXACT, 0.0)
+NO_ACTIVATION = Activation(IDENTITY, EXACT, math.pi / 8)
 
 _FUNCTIONS = {None: IDENTITY, "relu": RELU, "sigmoid": SIGMOID, "tanh": TANH}
 _APPROXIMATIONS = {"exact": EXACT, "probit": PROBIT, "taylor": TAYLOR, "cubature": CUBATURE}
 
 
 def activation_for(activation: str | None, approx: Approx) -> Activation:
+    if activation is None and approx == "exact":
+        return NO_ACTIVATION
     if not (activation is None or (isinstance(activation, str) and activation in _FUNCTIONS)):
         raise ValueError(f"activation must be one of {list(_FUNCTIONS)}, got {activation!r}")
     if isinstance(approx, Probit):

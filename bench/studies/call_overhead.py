@@ -23,4 +23,4 @@ calls = {
 }
 with torch.no_grad():
     for name, call in calls.items():
-        print(f"{name}: {min(timeit.repeat(call, number=2000, repeat=15)) / 2000 * 1e6:.1f} µs")
+        print(f"{name}: {min(timeit.repeat(call, number=200, repeat=400)) / 200 * 1e6:.1f} µs")

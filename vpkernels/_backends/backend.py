@@ -75,17 +75,26 @@ class Backend(ABC):
         planes: Tensor | None = None,
     ) -> Pair:
         """Also fills the float32 `planes`, (3, *batch, outputs), if they are given."""
-        *batch, inputs = mean.shape
-        outputs = weight.shape[0]
-        out = empty_moments(mean, *batch, outputs)
-        self.solve(
-            AffineProblem(
-                *(math.prod(batch), inputs, outputs, *split_rho(rho), dropout, activation),
-                *(mean.contiguous(), dense(var), weight.contiguous(), dense(bias)),
-                *(dense(weight_var), dense(bias_var), planes, *out),
-            )
+        shape, (outputs, inputs) = mean.shape[:-1], weight.shape
+        out_mean = mean.new_empty(*shape, outputs)
+        is_wide = mean.dtype is torch.float32  # naming a dtype costs a microsecond
+        out_var = (
+            torch.empty_like(out_mean)
+            if is_wide
+            else torch.empty_like(out_mean, dtype=torch.float32)
         )
-        return out
+        # Spelled out flat: this is every small call's path, and each call of a helper shows.
+        rho, stored_rho = (rho, None) if type(rho) is float else split_rho(rho)
+        fields = (
+            shape.numel(), inputs, outputs, rho, stored_rho, dropout, activation,
+            mean.contiguous(), var if var is None else var.contiguous(),
+            weight.contiguous(), bias if bias is None else bias.contiguous(),
+            weight_var if weight_var is None else weight_var.contiguous(),
+            bias_var if bias_var is None else bias_var.contiguous(),
+            planes, out_mean, out_var,
+        )  # fmt: skip
+        self.solve(tuple.__new__(AffineProblem, fields))
+        return out_mean, out_var
 
     def planes(
         self,

@@ -57,10 +57,8 @@ class AffineProblem(NamedTuple):
         return self.mean
 
     def kind(self) -> tuple:
-        return (
-            *(self.rows.bit_length(), self.inputs.bit_length(), self.outputs.bit_length()),
-            *(products(self), self.activation[:2], self.weight_var is None, self.planes is None),
-        )
+        sizes = self.rows.bit_length(), self.inputs.bit_length(), self.outputs.bit_length()
+        return sizes, products(self), self.activation, self.weight_var is None, self.planes is None
 
 
 class StagedProblem(NamedTuple):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat import is_capturing
+from .._compat import allows_tf32, is_capturing
 from .backend import Backend, Route
 from .plain import solve_plainly
 from .problems import Problem
-from .trials import Trial, allows_tf32
+from .trials import Trial
 
 _LAPS = 5
 _LAP_SECONDS = 0.002

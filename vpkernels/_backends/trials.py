@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._compat import allows_tf32
 from . import problems
 from .backend import Route
 from .plain import solve_plainly
@@ -20,11 +21,6 @@ _STEPS = 3
 # Of an element's size plus a typical one's. Rounding the operands to 8 bits (bfloat16) or
 # truncating them to 11 (TF32) errs by up to 2⁻⁸ or 2⁻⁹ a term; each limit is about ten times that.
 _TOLERANCE = {torch.float32: 1e-3, "tf32": 2e-2, torch.float16: 4e-2, torch.bfloat16: 4e-2}
-
-
-def allows_tf32() -> bool:
-    """This setting follows the older switches too, whose own getters raise once it has been set."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _cut(size: int, most: int) -> int:

@@ -26,7 +26,8 @@ from .noise.draws import Drawer, copied
 from .noise.flags import Flag
 from .noise.parameters import gaussian_parameters, posteriors
 from .options import Options
-from .private_copy import PrivateCopy, Snapshot, check_modules, first_plan, plain_copy
+from .private_copy import PrivateCopy, Snapshot, check_modules, first_plan, is_scripted, plain_copy
+from .stored import rates_of
 
 _RNN_CLASSES = {"LSTM", "GRU", "RNN", "RNNBase"}
 
@@ -56,6 +57,14 @@ class Estimator:
             for module in modules:
                 adopt(module)
         self.gaussians = gaussian_parameters(self.copy.root, options.weight_var)
+        python = [module for module in net.modules() if not is_scripted(module)]
+        self.rates = [(vars(m), name, rate) for m in python for name, rate in rates_of(m).items()]
+        self.children = [
+            (m._modules, name, child)
+            for m in python
+            for name, child in m._modules.items()
+            if not isinstance(child, nn.RNNBase)  # which torch.compile will not so much as read
+        ]
         self.forms: set[tuple] = set()  # and the paths, that have been checked
         self.paths: set[frozenset] = set()
         self.warnings: dict[str, str] = {}
@@ -69,6 +78,13 @@ class Estimator:
     def is_outdated(self) -> bool:
         is_reset = any(version_of(tensor) != version for tensor, version in self.versions)
         return is_reset or self.snapshot.differs_beyond_flags()
+
+    def depend_on_the_model(self) -> None:
+        """Reading them makes torch.compile trace again when a noise rate or a layer changes."""
+        for attributes, name, rate in self.rates:
+            assert attributes[name] == rate
+        for children, name, child in self.children:
+            assert children[name] is child
 
     def _doubt(self) -> str | None:
         """Why the guess cannot be used unchecked."""

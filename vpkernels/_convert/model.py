@@ -101,6 +101,8 @@ class Converted(Switchable):
         is_compiling = torch.compiler.is_compiling()
         if is_compiling:
             _refresh_while_tracing(self)
+            if not torch.compiler.is_exporting():
+                self._estimator.depend_on_the_model()
         if not self._propagation_on:
             estimator = self._estimator if is_compiling else self._refresh()
             output, select = estimator.plain(*args, **kwargs), estimator.options.outputs

@@ -3,6 +3,7 @@
 import copy
 import functools
 import weakref
+from collections import OrderedDict
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -20,11 +21,14 @@ from .noise.plan import Plan, guessed_plan, has_batch_statistics
 from .noise.watcher import Watcher
 from .options import Options
 
+_CONTAINERS = (OrderedDict, dict, set)
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def _redirected(value: Any, copies: dict[int, nn.Module]) -> Any:
     """References to the original's modules, as in `self.steps = [self.drop, self.run]`."""
+    if type(value) in _CONTAINERS and not value:  # most of a module's attributes
+        return type(value)()
     if isinstance(value, nn.Module):
         return copies.get(id(value), value)
     if isinstance(value, torch.Generator):

@@ -25,16 +25,17 @@ def from_tensor(tensor: Tensor) -> Any:
     return json.loads(bytes(tensor.to(torch.uint8).tolist()))
 
 
+def rates_of(module: nn.Module) -> dict[str, float]:
+    return {k: v for k, v in vars(module).items() if type(v) in (int, float) and _RATE.search(k)}
+
+
 def traits_of(net: nn.Module) -> dict[str, Any]:
     """What a calibration is fitted to, short of the weights' values: shapes and noise rates."""
     traits: dict[str, Any] = {
         name: list(p.shape) for name, p in net.named_parameters() if not nn.parameter.is_lazy(p)
     }
     for path, module in net.named_modules():
-        rates = {
-            k: v for k, v in vars(module).items() if type(v) in (int, float) and _RATE.search(k)
-        }
-        traits |= {f"{path}:{name}": rate for name, rate in rates.items()}
+        traits |= {f"{path}:{name}": rate for name, rate in rates_of(module).items()}
     return traits
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference.affine import Rho, contract
+from .._backends.reference.affine import Rho, contract, is_autocast
 from .._moments import Moments, from_op, var_dtype, widen
 from .._ops import linear as ops
 from .._options import Approx, activation_for
@@ -44,18 +44,20 @@ def linear(
     (1 − ρ) W² v + ρ (|W| √v)², plus that of Gaussian weights given `weight_var` or `bias_var`.
     """
     mean, var = unpack(x)
-    mean, weight, bias = autocast(mean, mean, weight, bias)
-    check_like(weight, "weight", None, mean, mean.dtype)
+    if is_autocast(mean):
+        mean, weight, bias = autocast(mean, mean, weight, bias)
+    dtype = mean.dtype
+    check_like(weight, "weight", None, mean, dtype)
     shape = weight.shape
     if len(shape) != 2:
         raise ValueError(f"weight must have shape (outputs, inputs), got {tuple(shape)}")
-    if mean.dim() == 0 or mean.shape[-1] != shape[1]:
+    if mean.ndim == 0 or mean.size(-1) != shape[1]:
         raise ValueError(
             f"input has shape {tuple(mean.shape)} but weight, of shape {tuple(shape)}, "
             f"takes width {shape[1]}"
         )
     if bias is not None:
-        check_like(bias, "bias", (shape[0],), mean, mean.dtype)
+        check_like(bias, "bias", (shape[0],), mean, dtype)
     if weight_var is not None or bias_var is not None:
         weight_var = _parameter_var(weight_var, "weight_var", shape, mean)
         bias_var = _parameter_var(bias_var, "bias_var", (shape[0],), mean)

@@ -118,12 +118,11 @@ def _finish(
 
 @triton.jit(do_not_specialize=["rows"])
 def tiles(
+    rows: tensor, inputs: tensor, outputs: tensor, rho: tensor, stored_rho: tensor, dropout: tensor,
+    FUNCTION: constexpr, APPROX: constexpr, probit_scale: tensor,
     mean: tensor, var: tensor, weight: tensor, bias: tensor, weight_var: tensor, bias_var: tensor,
-    planes: tensor, out_mean: tensor, out_var: tensor,
-    rows: tensor, inputs: tensor, outputs: tensor, part_depth: tensor,
-    rho: tensor, stored_rho: tensor, dropout: tensor, probit_scale: tensor,
-    FUNCTION: constexpr, APPROX: constexpr, PRODUCTS: constexpr, PRECISION: constexpr,
-    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    planes: tensor, out_mean: tensor, out_var: tensor, part_depth: tensor, PRODUCTS: constexpr,
+    PRECISION: constexpr, OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """Each `part_depth` inputs make a part, and `planes` holds one part after another."""
     row_tiles, output_tiles = tl.cdiv(rows, ROWS), tl.cdiv(outputs, OUTPUTS)
@@ -145,12 +144,11 @@ def tiles(
 
 @triton.jit(do_not_specialize=["rows", "outputs"])
 def gemv(
+    rows: tensor, inputs: tensor, outputs: tensor, rho: tensor, stored_rho: tensor, dropout: tensor,
+    FUNCTION: constexpr, APPROX: constexpr, probit_scale: tensor,
     mean: tensor, var: tensor, weight: tensor, bias: tensor, weight_var: tensor, bias_var: tensor,
-    planes: tensor, out_mean: tensor, out_var: tensor,
-    rows: tensor, inputs: tensor, outputs: tensor,
-    rho: tensor, stored_rho: tensor, dropout: tensor, probit_scale: tensor,
-    FUNCTION: constexpr, APPROX: constexpr, PRODUCTS: constexpr,
-    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    planes: tensor, out_mean: tensor, out_var: tensor, part_depth: tensor, PRODUCTS: constexpr,
+    PRECISION: constexpr, OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """Without the tensor cores, whose 16 rows would be mostly padding. Axes: rows, outputs, k."""
     row_tiles, rho = tl.cdiv(rows, ROWS), rho_of(rho, stored_rho)

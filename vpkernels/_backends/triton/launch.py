@@ -1,16 +1,16 @@
 """The Triton routes: grids, tile sizes and launches."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..._compat import allows_tf32
 from ..._options import GRU, NO_ACTIVATION, Activation
 from .. import problems, vendor
 from ..backend import Backend, Route
 from ..native import is_fusable, ranked
 from ..problems import AffineBackwardProblem, AffineProblem, Problem, StagedProblem, products
-from ..trials import allows_tf32
 from . import affine, affine_backward, elementwise, recurrent
 
 _BLOCK = 512
@@ -18,17 +18,27 @@ _GEMV_ROWS, _SPLIT_ROWS = 4, 64
 _LAUNCH_BOUND_ROWS = 256  # a recurrent step or a backward of this many rows gains from one launch
 _ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 _LEAST_PART_DEPTH = 128
+
+
+class Tiling(NamedTuple):
+    PRECISION: str
+    OUTPUTS: int
+    ROWS: int
+    DEPTH: int
+    num_warps: int = 4
+
+
 # Chosen to compile without spills for sm_80 and sm_90; not tuned on a GPU.
-TILINGS: dict[str, dict[str, Any]] = {
-    "one row": {"OUTPUTS": 4, "ROWS": 1, "DEPTH": 512, "num_warps": 4},
-    "few rows": {"OUTPUTS": 4, "ROWS": 4, "DEPTH": 256, "num_warps": 4},
-    "float32": {"PRECISION": "ieee", "OUTPUTS": 32, "ROWS": 16, "DEPTH": 16, "num_warps": 4},
-    "narrow": {"PRECISION": "tf32", "OUTPUTS": 64, "ROWS": 16, "DEPTH": 32, "num_warps": 4},
-    "wide": {"PRECISION": "tf32", "OUTPUTS": 128, "ROWS": 32, "DEPTH": 32, "num_warps": 8},
+TILINGS = {
+    "one row": Tiling("ieee", 4, 1, 512),
+    "few rows": Tiling("ieee", 4, 4, 256),
+    "float32": Tiling("ieee", 32, 16, 16),
+    "narrow": Tiling("tf32", 64, 16, 32),
+    "wide": Tiling("tf32", 128, 32, 32, num_warps=8),
 }
 
 
-def _tiling(dtype: torch.dtype, rows: int) -> dict[str, Any]:
+def _tiling(dtype: torch.dtype, rows: int) -> Tiling:
     if dtype == torch.float32 and not allows_tf32():
         return TILINGS["float32"]
     return TILINGS["narrow" if rows <= 32 else "wide"]
@@ -38,8 +48,8 @@ def _blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def _tile_count(tiling: dict[str, Any], rows: int, outputs: int) -> int:
-    return _blocks(rows, tiling["ROWS"]) * _blocks(outputs, tiling["OUTPUTS"])
+def _tile_count(tiling: Tiling, rows: int, outputs: int) -> int:
+    return -(-rows // tiling.ROWS) * -(-outputs // tiling.OUTPUTS)
 
 
 def _named(activation: Activation) -> dict[str, Any]:
@@ -103,18 +113,12 @@ class TritonBackend(Backend):
         programs = _blocks(p.rows * p.hidden, 128)
         self._run(recurrent.lstm_backward, programs, p, BLOCK=128, **_named(p.gate))
 
-    def _tiled(self, kernel: Any, tiling: dict[str, Any], p: AffineProblem, parts: int = 1) -> None:
-        depth = 32 * _blocks(p.inputs, 32 * parts)
-        programs = parts * _tile_count(tiling, p.rows, p.outputs)
-        self._run(
-            kernel,
-            programs,
-            p,
-            part_depth=depth,
-            PRODUCTS=products(p),
-            **tiling,
-            **_named(p.activation),
-        )
+    def _tiled(self, kernel: Any, tiling: Tiling, p: AffineProblem, parts: int = 1) -> None:
+        """By position, since this is every small call's path."""
+        if programs := parts * _tile_count(tiling, p.rows, p.outputs):
+            part_depth = 32 * _blocks(p.inputs, 32 * parts)
+            arguments = [*p[:6], *p.activation, *p[7:], part_depth, products(p), *tiling[:4]]
+            self.launch(kernel, programs, p.mean.get_device(), arguments, tiling.num_warps)
 
     def _gemv(self, p: AffineProblem) -> None:
         self._tiled(affine.gemv, TILINGS["one row" if p.rows == 1 else "few rows"], p)
@@ -147,7 +151,7 @@ class TritonBackend(Backend):
         vendor.affine_between(p, self._operands, self._finish)
 
     def _affine_backward(self, p: AffineBackwardProblem) -> None:
-        precision = _tiling(p.mean.dtype, 1)["PRECISION"]
+        precision = _tiling(p.mean.dtype, 1).PRECISION
         inputs, tile = 32 if precision == "ieee" else 64, 16
         x_tiles = 0 if p.to_mean is None and p.to_var is None else _blocks(p.rows, tile)
         w_tiles = 0 if p.to_weight is None and p.to_bias is None else _blocks(p.outputs, tile)
@@ -160,7 +164,7 @@ class TritonBackend(Backend):
         options = {
             "IS_GRU": p.cell == GRU,
             "PRODUCTS": 3 if p.rho > 0 else 2,
-            **tiling,
+            **tiling._asdict(),
             **_named(p.gate),
         }
         # Sequences that the previous step had read h from its output; the others start now.

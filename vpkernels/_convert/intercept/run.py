@@ -18,7 +18,16 @@ from .aliases import Overlay, assign, shares_memory
 from .guard import Guard
 from .scope import Scope, active, describe
 from .structure import leaves, map_leaves
-from .value import DERIVED, OUT_OF_SIGHT, Role, Uncertain, UncertainTensor, is_plain, like_of
+from .value import (
+    DERIVED,
+    OUT_OF_SIGHT,
+    REBIND,
+    Role,
+    Uncertain,
+    UncertainTensor,
+    is_plain,
+    like_of,
+)
 from .views import linked, unread_views
 
 
@@ -144,6 +153,10 @@ class Run(TorchFunctionMode):
         return value if self.overlay.is_empty else self.overlay.find(self.method, value)
 
     def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func is REBIND:
+            raise self.error(
+                'assigns to .data of an uncertain value. Use copy_, or method="sampling"'
+            )
         if func is OUT_OF_SIGHT:
             self.refusal = self.error(
                 f"hands an uncertain value to {args[0]} in TorchScript or compiled code, where its "

@@ -80,6 +80,10 @@ class Uncertain:
     __hash__ = object.__hash__
 
 
+def REBIND(value: Any, other: Any) -> None:
+    """Stands for `value.data = other`."""
+
+
 def OUT_OF_SIGHT(op: Any) -> None:
     """Stands for an op that was reached from TorchScript or compiled code."""
 
@@ -90,7 +94,12 @@ _SAME_VALUE = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 class UncertainTensor(Uncertain, Tensor):  # type: ignore[misc]
     @staticmethod
     def __new__(cls: Any, payload: Any, like: Tensor) -> Any:
-        return storageless(cls, like)
+        self: Any = storageless(cls, like)
+        Uncertain.__init__(self, payload, like)
+        return self
+
+    def __init__(self, *arguments: Any) -> None:
+        """`torch.Tensor(value)` calls this again, on a view that is complete."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -138,7 +147,7 @@ def _install_tensor_interface() -> None:
         if callable(getattr(Tensor, name)):
             setattr(Uncertain, name, _method(getattr(Tensor, name)))
         elif name in DERIVED:
-            setattr(Uncertain, name, property(DERIVED[name]))
+            setattr(Uncertain, name, property(DERIVED[name], _method(REBIND)))
         elif not hasattr(Uncertain, name):
             setattr(Uncertain, name, _attribute(name))
     for symbol in ("add", "sub", "mul", "truediv", "matmul", "pow"):

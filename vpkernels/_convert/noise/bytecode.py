@@ -3,6 +3,8 @@
 Bytecode rather than source, which a REPL does not keep.
 """
 
+from __future__ import annotations
+
 import dis
 import functools
 import inspect
@@ -10,9 +12,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+if TYPE_CHECKING:  # so that it can be tested on Pythons that have no torch
+    from torch import nn
 
 _NOT_ON_THE_PATH = {"__init__", "__setstate__", "__repr__", "extra_repr", "train", "eval"}
 _FLAG_ARGUMENTS = {"training", "train", "is_training", "is_train"}

@@ -91,7 +91,12 @@ def linearised(context: Context, call: Call, reason: str) -> tuple[Any, Exceptio
             "with vp.register_rule"
         )
     escapes = short in _ESCAPES or short in ("numpy", "__array__")
-    result = None if escapes else call.on(lambda x: x.mean if isinstance(x, Moments) else x)
+    try:
+        result = None if escapes else call.on(lambda x: x.mean if isinstance(x, Moments) else x)
+    except (TypeError, AttributeError) as cause:  # it takes a number, say, which has no gradient
+        raise context.error(
+            f'calls {name}, which cannot be linearised. Use method="sampling"'
+        ) from cause
     ys = leaves(result)
     if not ys and not isinstance(result, bool):
         raise context.error(

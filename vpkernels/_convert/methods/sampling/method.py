@@ -46,6 +46,12 @@ _CONVOLUTIONS = {
 }
 
 
+def _treats_rows_alone(call: Call, operands: list[Any]) -> bool:
+    if call.func is F.batch_norm:
+        return not (call.args[5] if len(call.args) > 5 else call.kwargs.get("training"))
+    return call.func in _CONVOLUTIONS and operands[0].dim() == operands[1].dim()
+
+
 def _autocast_state() -> list:
     return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
 
@@ -80,9 +86,9 @@ class Sampling(Method):
 
     def __init__(self, samples: int, batch_dim: int | None, is_stratified: bool = True) -> None:
         """Given `batch_dim`, the results are each row's covariance."""
-        self.samples, self.batch_dim, self.is_stratified = samples, batch_dim, is_stratified
+        self.samples, self.batch_dim = samples, batch_dim
         self.tape, self.autocast = Tape(), _autocast_state()
-        self.group = group_size(samples)
+        self.group = group_size(samples) if is_stratified else 1
         self.held: dict[int, list[list[Tensor]]] = {}  # the steps' plain operands, by storage
 
     def _hold(self, tensor: Tensor) -> list[Tensor]:
@@ -137,7 +143,7 @@ class Sampling(Method):
         if is_stacked[:1] == [True] and len(inputs) == 1 and call.args:
             if call.func in _BROADCASTING:
                 batched = lambda samples, x: function(x)  # noqa: E731
-            elif call.func in _CONVOLUTIONS and operands[0].dim() == operands[1].dim():
+            elif _treats_rows_alone(call, operands):
                 batched = _folded(function)
         values = iter(self._record(batched, inputs, leaves(result)))
         return map_leaves(lambda _: next(values), result)
@@ -158,7 +164,7 @@ class Sampling(Method):
         if source.mask_shape is not None:
             return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
         key, p = int(torch.randint(2**31, (), device="cpu")), source.parameter
-        strata = self.group if self.is_stratified and x.numel() <= _MOST_STRATIFIED else 1
+        strata = self.group if x.numel() <= _MOST_STRATIFIED else 1
         cell, inputs = (self._hold(x), []) if is_plain(x) else ([], [self._slot(x)])
 
         def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
@@ -201,9 +207,7 @@ class Sampling(Method):
         for total, slot in zip(totals, slots, strict=True):
             total.add(slot.first[None])
         play = self.tape.player([slot.index for slot in slots])
-        for samples in (
-            self.tape.chunks(self.samples, self.group, slots[0].first.device) if slots else ()
-        ):
+        for samples in self.tape.chunks(self.samples, slots[0].first.device) if slots else ():
             for total, values in zip(totals, play(samples), strict=True):
                 total.add(values)
         results = iter(totals)

@@ -30,7 +30,7 @@ class RunningMoments:
     def __init__(self, batch_dim: int | None = None) -> None:
         self.count, self.batch_dim = 0, batch_dim
 
-    def _squares(self, gaps: Tensor) -> Tensor:
+    def squares_of(self, gaps: Tensor) -> Tensor:
         if self.batch_dim is None:
             return gaps[0].square() if len(gaps) == 1 else gaps.square().sum(0)
         axis = self.batch_dim % (gaps.dim() - 1) + 1 if gaps.dim() > 2 else 1
@@ -48,14 +48,14 @@ class RunningMoments:
             )
         if self.count == 0:
             self.dtype, self.mean = samples.dtype, wide[0].clone()
-            self.squares = self._squares(torch.zeros_like(mean)[None])
+            self.squares = self.squares_of(torch.zeros_like(mean)[None])
         if count > 1:  # about the first, so that equal samples have no spread at all
             gaps = _difference(wide, wide[0])
             shift = gaps.mean(0)
-            self.squares += self._squares(gaps.sub_(shift))
+            self.squares += self.squares_of(gaps.sub_(shift))
             mean = wide[0] + shift
         step, total = _difference(mean, self.mean), self.count + count
-        self.squares.add_(self._squares(step[None]), alpha=self.count * count / total)
+        self.squares.add_(self.squares_of(step[None]), alpha=self.count * count / total)
         self.mean.add_(step, alpha=count / total)
         self.count = total
 
@@ -71,15 +71,29 @@ class GroupedMoments:
         self.within: Tensor | float = 0.0
 
     def add(self, samples: Tensor) -> None:
-        """They belong to one group."""
-        self.left, self.dtype = self.left - len(samples), samples.dtype
+        self.dtype = samples.dtype
         if self.size == 1:
             return self.means.add(samples)
-        self.group.add(samples)
-        if self.group.count == self.size or self.left == 0:
-            self.within = self.within + self.group.squares / self.group.count
-            self.means.add(self.group.mean[None])
-            self.group = RunningMoments(self.batch_dim)
+        while len(samples):
+            whole = 0 if self.group.count else len(samples) // self.size * self.size
+            part = samples[: whole or self.size - self.group.count]
+            samples, self.left = samples[len(part) :], self.left - len(part)
+            if whole:
+                self._add_groups(widen(part).unflatten(0, (-1, self.size)))
+                continue
+            self.group.add(part)
+            if self.group.count == self.size or self.left == 0:
+                self.within = self.within + self.group.squares / self.group.count
+                self.means.add(self.group.mean[None])
+                self.group = RunningMoments(self.batch_dim)
+
+    def _add_groups(self, groups: Tensor) -> None:
+        gaps = _difference(groups, groups[:, :1])
+        shift = gaps.mean(1, keepdim=True)
+        self.within = (
+            self.within + self.means.squares_of(gaps.sub_(shift).flatten(0, 1)) / self.size
+        )
+        self.means.add(groups[:, 0] + shift[:, 0])
 
     def result(self) -> Moments | Tensor:
         spread = self.within / self.means.count + self.means.squares / (self.means.count - 1)

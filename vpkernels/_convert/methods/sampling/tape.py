@@ -8,6 +8,7 @@ from torch import Tensor
 
 _CHUNK_BYTES = {"cpu": 1 << 23}  # of the largest step: beyond this the caches are lost
 _ACCELERATOR_CHUNK_BYTES = 1 << 29
+_MOST_SAMPLES = 256
 
 Batched = Callable[..., Sequence[Tensor]]
 """From a range of samples and stacked operands to stacked results."""
@@ -54,17 +55,15 @@ class Tape:
         self.largest_bytes = max(self.largest_bytes, size)
         return outputs
 
-    def chunks(self, samples: int, group: int, device: torch.device) -> Iterator[range]:
-        """All but the first sample, in even chunks that do not straddle groups."""
-        most = max(
-            1, _CHUNK_BYTES.get(device.type, _ACCELERATOR_CHUNK_BYTES) // max(1, self.largest_bytes)
+    def chunks(self, samples: int, device: torch.device) -> Iterator[range]:
+        """All but the first sample, in even chunks."""
+        budget = _CHUNK_BYTES.get(device.type, _ACCELERATOR_CHUNK_BYTES)
+        most, rest = (
+            min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES),
+            range(1, samples),
         )
-        for start in range(0, samples, group):
-            rest = range(max(start, 1), min(start + group, samples))
-            count = -(-len(rest) // most)
-            yield from (
-                rest[len(rest) * i // count : len(rest) * (i + 1) // count] for i in range(count)
-            )
+        count = -(-len(rest) // most)
+        return (rest[len(rest) * i // count : len(rest) * (i + 1) // count] for i in range(count))
 
     def player(self, wanted: list[int]) -> Callable[[range], list[Tensor]]:
         """It skips the steps that lead nowhere, and frees each value after its last use."""
