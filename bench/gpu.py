@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 STAGES = ("build", "test", "sanitize", "time")
 BACKENDS = ("triton", "cuda")
-SANITIZED = "test_routes and float32 or max_pool or shapes_and_layouts"
+SANITIZED = "test_routes and dtype0 or masks_are_the or max_pool or shapes_and_layouts"
 CHECKS_WITHOUT_A_GPU = ("test_without_gpu.py", "test_install.py")
 TIMED_OUT = (124, 137)
 
@@ -66,6 +66,7 @@ def jobs_of(stage):
             for tool in ("memcheck", "racecheck")
             for name in BACKENDS
         ]
+    sys.path.insert(0, str(ROOT))  # the package need not be installed
     from gpu_cases import CASES
 
     timer = [sys.executable, str(ROOT / "bench" / "gpu_cases.py")]
@@ -97,6 +98,8 @@ class Session:
             return
         log = self.logs / f"{stage}-{re.sub(r'[^a-zA-Z0-9ρ=²]+', '-', job.name)}.log"
         environment = {**os.environ, "PYTHONPATH": str(ROOT), **(job.environment or {})}
+        if stage != "time":  # these jobs run side by side
+            environment["OMP_NUM_THREADS"] = "2"
         environment.pop("TRITON_INTERPRET", None)  # interpreted tests are no pass on a GPU
         with log.open("wb") as file:
             command = ["timeout", "--kill-after=2", str(left), *job.command]

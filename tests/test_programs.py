@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -201,6 +201,9 @@ def keeps_independence(steps, noises):
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(STEP, max_size=7), st.lists(NOISE, min_size=1, max_size=2), operand, ROWS)
+@example(
+    [("write", 0, 8, 0, 0), ("view", 0, 0), ("write", 6, 0, 0, 2)], [("batch", Conditional)], 0, 3
+)
 @pytest.mark.host_only
 def test_every_method_agrees_with_exact_truth(steps, noises, result, rows):
     x = torch.linspace(1, 2, 2 * rows).view(rows, 2)

@@ -184,6 +184,12 @@ def never_compile(function: Callable[..., Any]) -> None:
     torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by torch 2.11, the function itself is always true."""
+    return torch.compiler.is_exporting()
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """As torch.compiler.disable, but usable while tracing."""
     return torch._dynamo.disable(function)

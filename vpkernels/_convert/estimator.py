@@ -48,7 +48,8 @@ class Estimator:
     def __init__(self, net: nn.Module, options: Options) -> None:
         self.net, self.options, self.is_sampled = net, options, options.method == "sampling"
         check_modules(net, self.is_sampled)
-        self.snapshot, self.plain = Snapshot(net), plain_copy(net)
+        self.snapshot, self.plain = Snapshot(net), plain_copy(net, shares_scripts=True)
+        self.has_scripts = any(map(is_scripted, net.modules()))
         self.plan = self.guess = first_plan(net, options)
         self.copy = PrivateCopy(net, self.guess, is_lasting=True)
         modules = [scope.module for scope in self.copy.scopes]

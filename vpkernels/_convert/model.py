@@ -1,7 +1,9 @@
 """`vp.convert` and the module that it returns."""
 
+import contextlib
 import dataclasses
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -9,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._compat import uncompiled
+from .._compat import is_exporting, uncompiled
 from .._options import Approx
 from ..nn._base import HasRho, Switchable
 from .estimator import Estimator
@@ -17,7 +19,7 @@ from .intercept.dynamo import prepare_dynamo
 from .intercept.scope import describe
 from .noise.parameters import checked_weight_var
 from .options import Options, make_options
-from .private_copy import hollow_copy, unwrapped
+from .private_copy import hollow_copy, plain_copy, unwrapped
 from .rho_table import RhoTable
 from .stored import loaded_options, saved_options, traits_of
 
@@ -34,9 +36,15 @@ def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
     model._refresh()
 
 
+_alive: "weakref.WeakSet[Converted]" = weakref.WeakSet()
+
+
 @torch.compiler.assume_constant_result
-def _refresh_while_tracing(model: Any) -> None:
-    model._refresh()
+def _refresh_before_tracing() -> None:
+    """All of them, since a module cannot be an argument here in torch 2.11."""
+    for model in list(_alive):
+        with contextlib.suppress(ValueError, TypeError):  # its own next call will say
+            model._refresh()
 
 
 class Converted(Switchable):
@@ -60,6 +68,7 @@ class Converted(Switchable):
     def _start(self, net: nn.Module, options: Options) -> None:
         self._warned: set[str] = set()
         self._build(options, net)
+        _alive.add(self)
         if _after_loading not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_after_loading)
 
@@ -99,18 +108,24 @@ class Converted(Switchable):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_compiling = torch.compiler.is_compiling()
-        if is_compiling:
-            _refresh_while_tracing(self)
-            if not torch.compiler.is_exporting():
+        if torch.compiler.is_dynamo_compiling():
+            _refresh_before_tracing()
+            if not is_exporting():
                 self._estimator.depend_on_the_model()
+        elif is_compiling and self._estimator.is_outdated():
+            raise RuntimeError(
+                "the model has changed: call the converted one once before exporting"
+            )
         if not self._propagation_on:
             estimator = self._estimator if is_compiling else self._refresh()
-            output, select = estimator.plain(*args, **kwargs), estimator.options.outputs
+            # A copy of TorchScript has its own weights, which would go stale.
+            plain = plain_copy(estimator.net) if estimator.has_scripts else estimator.plain
+            output, select = plain(*args, **kwargs), estimator.options.outputs
             return output if select is None else select(output)
         if not is_compiling:
             return self._estimate(args, kwargs)
         if self._estimator.options.method != "forward":
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 raise RuntimeError(
                     f'the {self.method} method cannot be exported; use method="forward"'
                 )

@@ -22,9 +22,9 @@ def softmax_through(
     m, v = poison(widen(mean), var).movedim(dim, -1), var.movedim(dim, -1)
     lead = Moments(*leads(m, v, linearised=activation_for(None, approx).approx == TAYLOR))
     if log:
-        m, v = -(squash or softplus)(-lead, approx=approx)
+        m, v = -(softplus if squash is None else squash)(-lead, approx=approx)
     else:
-        m, v = normalise(*(squash or sigmoid)(lead, approx=approx))
+        m, v = normalise(*(sigmoid if squash is None else squash)(lead, approx=approx))
     return Moments(m.movedim(-1, dim).to(mean.dtype), v.movedim(-1, dim))
 
 

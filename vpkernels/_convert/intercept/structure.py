@@ -11,7 +11,7 @@ from ..._compat import pytree
 from ..._moments import Moments
 from .value import Uncertain
 
-_ATOMS = (int, float, bool, str, slice, type(None))
+_ATOMS = (int, float, bool, str, slice, type(None), type(...))
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:

@@ -18,7 +18,6 @@ from .flags import Flag
 from .plan import Plan, ancestry, is_structural
 from .trace import Trace
 
-_QUIET_SLACK = 100  # x · q / q, in every layer
 lock = threading.RLock()  # traces seed the global generators
 
 
@@ -62,7 +61,7 @@ class _Check:
 
     def agree_when_quiet(self, *traces: Trace) -> bool:
         first, second = (self.trace(trace.copy.plan, is_quiet=True) for trace in traces)
-        return first.has_outputs_of(second, _QUIET_SLACK)
+        return first.has_outputs_of(second, noisy=traces[0])
 
     def fault(self, path: str, what: str, error: type[Exception] = NotImplementedError) -> None:
         self.faults.append(error(f"{describe(path, self.modules[path])} {what}"))
@@ -196,7 +195,7 @@ class _Check:
         ):
             return None
         quiet = self.trace(self.ours.copy.plan, True)
-        if self.evaluation.draws or quiet.has_outputs_of(self.evaluation, _QUIET_SLACK):
+        if self.evaluation.draws or quiet.has_outputs_of(self.evaluation, noisy=self.ours):
             return None
         return (
             "with its noise off, the converted model does not give net.eval()'s output: some "

@@ -121,19 +121,21 @@ class Trace(Drawer):
         shapes = [[(y.shape, y.dtype) for y in trace.outputs] for trace in (self, other)]
         return shapes[0] == shapes[1] and not (self.failed or other.failed)
 
-    def has_outputs_of(self, other: "Trace", slack: float = 1.0) -> bool:
-        return self.has_shapes_of(other) and all(
-            _is_close(a, b, slack) for a, b in zip(self.outputs, other.outputs, strict=True)
-        )
+    def has_outputs_of(self, other: "Trace", noisy: "Trace | None" = None) -> bool:
+        """`noisy` is given for quiet traces. Their outputs may cancel to nothing but rounding."""
+        scales = noisy.outputs if noisy and noisy.has_shapes_of(self) else other.outputs
+        triples = zip(self.outputs, other.outputs, scales, strict=True)
+        return self.has_shapes_of(other) and all(_is_close(*t, noisy is not None) for t in triples)
 
     def equals(self, other: "Trace") -> bool:
         return self.draws == other.draws and self.has_outputs_of(other)
 
 
-def _is_close(a: Tensor, b: Tensor, slack: float) -> bool:
-    """Up to kernels that sum in another order."""
+def _is_close(a: Tensor, b: Tensor, scale: Tensor, is_quiet: bool) -> bool:
+    """Up to kernels that sum in another order, and if quiet to x · q / q in every layer."""
     if not (a.is_floating_point() and a.layout == torch.strided):
-        return a.layout != torch.strided or slack > 1 or torch.equal(a, b)
+        return a.layout != torch.strided or is_quiet or torch.equal(a, b)
     eps = max(torch.finfo(a.dtype).eps, 1e-6 if a.is_cpu else 1e-4)
-    a, b = (t.float().nan_to_num(0, 0, 0) for t in (a, b))
-    return bool((a - b).norm() <= min(8 * eps * slack, 0.1) * b.norm())
+    a, b, scale = (t.float().nan_to_num(0, 0, 0) for t in (a, b, scale))
+    tolerance = min(eps * (800 if is_quiet else 8), 0.1)
+    return bool((a - b).norm() <= tolerance * torch.maximum(b.norm(), scale.norm()))
