@@ -112,6 +112,9 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+# What public functions of torch hand to a torch function mode.
+PAD_SEQUENCE = torch._C._nn.pad_sequence
+PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
 SPARSE_MM = torch._C._sparse._sparse_mm  # type: ignore[attr-defined]
 
 

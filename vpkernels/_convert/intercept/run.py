@@ -269,7 +269,7 @@ class Run(TorchFunctionMode):
             )
         module, role = self.scope.module, getattr(value, "role", None)
         for state in (*module._buffers.values(), *module._parameters.values()):
-            if is_plain(state) and shares_memory(state, like_of(target)):
+            if state is not None and is_plain(state) and shares_memory(state, like_of(target)):
                 raise self.error("writes an uncertain value into its own buffer or parameter")
         if value.dtype != target.dtype or value.device != target.device:
             value = value.to(target.device, target.dtype)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..._compat import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 from ..._moments import cast
 from ..intercept.structure import leaves
 from ..intercept.value import Role, Uncertain, like_of
@@ -95,8 +96,7 @@ rules[F.unfold] = Rule(mover(F.unfold, {0: "input"}))
 rules[Tensor.unfold] = Rule(mover(Tensor.unfold, {0: "input"}), is_view=True)
 rules[Tensor.unflatten] = rules[torch.unflatten]  # torch 2.11 cannot compile the method
 rules[Tensor.view_as] = rules[Tensor.reshape_as]
-_PAD_SEQUENCE = torch._C._nn.pad_sequence
-rules[_PAD_SEQUENCE] = Rule(mover(_PAD_SEQUENCE, {0: "sequences", 2: "padding_value"}))
+rules[PAD_SEQUENCE] = Rule(mover(PAD_SEQUENCE, {0: "sequences", 2: "padding_value"}))
 
 
 @rule(Tensor.view, is_view=True, takes_masks=True)
@@ -180,18 +180,18 @@ def _index_put(
     return _overwritten(method, lambda a, b: a.index_put(indices, b), input, values)
 
 
-@rule(torch._pack_padded_sequence, is_exact=True)
+@rule(PACK_PADDED, is_exact=True)
 def _pack(method: Method, input: Any, *args: Any) -> tuple[Uncertain, Tensor]:
-    sizes = torch._pack_padded_sequence(input.like, *args)[1]
-    return method.move(lambda t: torch._pack_padded_sequence(t, *args)[0], input), sizes
+    sizes = PACK_PADDED(input.like, *args)[1]
+    return method.move(lambda t: PACK_PADDED(t, *args)[0], input), sizes
 
 
-@rule(torch._pad_packed_sequence, is_exact=True)
+@rule(PAD_PACKED, is_exact=True)
 def _unpack(
     method: Method, data: Any, sizes: Tensor, batch_first: bool, fill: float, length: int
 ) -> Any:
     def padded(data: Tensor, fill: float) -> tuple[Tensor, Tensor]:
-        return torch._pad_packed_sequence(data, sizes, batch_first, fill, length)
+        return PAD_PACKED(data, sizes, batch_first, fill, length)
 
     return method.move(lambda *a: padded(*a)[0], data, fill), padded(data.like, fill)[1]
 
