@@ -98,6 +98,10 @@ void read(py::handle from, MaxPoolProblem& p) {
   F(maps), F(inputs), F(outputs), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
 }
 
+void read(py::handle from, ChannelsProblem& p) {
+  F(rows), F(inputs), F(outputs), F(positions), F(in_var), F(var), F(gain), F(directions), F(spread), F(out_var);
+}
+
 void read(py::handle from, DropoutProblem& p) {
   F(size), F(sources), F(samples), F(first), F(strata), F(key), F(p), F(x), F(out);
 }
@@ -125,6 +129,7 @@ PYBIND11_MODULE(_native, module) {
       .def("lstm_backward", bound(&Kernels::lstm_backward))
       .def("max_pool", bound(&Kernels::max_pool))
       .def("dropout", bound(&Kernels::dropout))
+      .def("channels", bound(&Kernels::channels))
       .def("products_backward", bound(&Kernels::products_backward))
       .def("affine_backward", bound(&Kernels::affine_backward))
       .def("operands", bound(&Kernels::operands))

@@ -10,7 +10,7 @@ namespace vp {
 using Index = std::int64_t;
 
 // The values match the enums in vpkernels/_options.py.
-enum class Function { identity, relu, sigmoid, tanh };
+enum class Function { identity, relu, sigmoid, tanh, gelu, silu };  // the last two are always exact
 enum class Approx { exact, probit, taylor };
 enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
 enum class Dtype { float32, bfloat16, float16 };
@@ -143,6 +143,17 @@ struct MaxPoolProblem {
   float* out_var;
 };
 
+constexpr int kDirections = 8;
+
+// out_var = gain ⊙ var + spread (directions √in_var)², along the middle axis of [rows][channels][positions].
+struct ChannelsProblem {
+  Index rows, inputs, outputs, positions;
+  const float *in_var, *var, *gain;
+  const float* directions;  // [kDirections][inputs]
+  const float* spread;      // [outputs][kDirections]
+  float* out_var;
+};
+
 // Masks for `samples` samples from `first` on; csrc/masks.h has the scheme.
 struct DropoutProblem {
   Index size, sources, samples, first, strata;  // x has a row for each sample, or one for all
@@ -162,6 +173,7 @@ struct Kernels {
   Kernel<LstmBackwardProblem> lstm_backward;
   Kernel<MaxPoolProblem> max_pool;
   Kernel<DropoutProblem> dropout;
+  Kernel<ChannelsProblem> channels;
   Kernel<ProductsBackwardProblem> products_backward;  // CPU only
   Kernel<AffineBackwardProblem> affine_backward;      // the rest is CUDA only
   Kernel<StagedProblem> operands, finish;

@@ -6,6 +6,7 @@ from ._convert.rules.table import register_rule
 from ._evaluate.calibrate import calibrate
 from ._evaluate.compare import compare
 from ._evaluate.monte_carlo import monte_carlo
+from ._evaluate.pool import score_pool
 from ._evaluate.subject import layer_moments
 from ._moments import Moments
 from ._ops.dispatch import available_backends, backend
@@ -30,5 +31,6 @@ __all__ = [
     "nn",
     "propagate",
     "register_rule",
+    "score_pool",
     "scores",
 ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 # The numbers match the enums in csrc/problems.h. Cubature has no kernel.
-IDENTITY, RELU, SIGMOID, TANH = range(4)
+IDENTITY, RELU, SIGMOID, TANH, GELU, SILU = range(6)  # the last two with EXACT only
 EXACT, PROBIT, TAYLOR, CUBATURE = range(4)
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)
 

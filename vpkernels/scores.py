@@ -1,4 +1,4 @@
-"""Uncertainty scores and intervals. Classes are along the last axis; each row gets one score."""
+"""Uncertainty scores and intervals. Classes lie along `dim`, and each position gets one score."""
 
 import math
 from statistics import NormalDist
@@ -6,8 +6,10 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from ._backends.reference.affine import checked_variance
 from ._moments import Moments, Pair, widen
 from .functional._checks import Value, check_like, non_negative, pair
+from .functional._logits import entropies, gaussian_logits
 
 __all__ = [
     "class_probabilities",
@@ -19,12 +21,10 @@ __all__ = [
     "softmax_entropy",
 ]
 
-_POINTS = 512
 
-
-def mean_std(output: Moments) -> Tensor:
-    """The std averaged over the outputs."""
-    return Moments(*pair(output, "output")).std.mean(-1)
+def mean_std(output: Moments, *, dim: int = -1) -> Tensor:
+    """The std of `output`, averaged along `dim`."""
+    return Moments(*pair(output, "output")).std.mean(dim)
 
 
 def _probabilities(value: Value) -> Tensor:
@@ -37,67 +37,69 @@ def _probabilities(value: Value) -> Tensor:
     return mean.clamp(0, 1)
 
 
-def softmax_entropy(probabilities: Value) -> Tensor:
-    """The entropy of the mean class probabilities."""
-    return torch.special.entr(_probabilities(probabilities)).sum(-1)
-
-
-def sigmoid_entropy(probabilities: Value) -> Tensor:
-    """The binary entropy of each mean probability, averaged over the outputs."""
+def softmax_entropy(probabilities: Value, *, dim: int = -1) -> Tensor:
+    """The entropy, in nats, of mean class probabilities that sum to 1 along `dim`."""
     p = _probabilities(probabilities)
-    return (torch.special.entr(p) + torch.special.entr(1 - p)).mean(-1)
+    if ((p.sum(dim) - 1).abs() > 0.05).any():
+        raise ValueError(
+            f"probabilities must sum to 1 along axis {dim}; pass dim=, or use sigmoid_entropy"
+        )
+    return entropies(p, p.new_zeros(()), dim)[0]
 
 
-def _normal_points(dimensions: int) -> Tensor:
-    with torch.device("cpu"):  # the engine makes its tensors on the default device
-        sobol = torch.quasirandom.SobolEngine(min(dimensions, 1024), scramble=True, seed=0)
-        half = torch.special.ndtri(sobol.draw(_POINTS // 2).clamp(1e-6, 1 - 1e-6))
-        generator = torch.Generator().manual_seed(0)
-        extra = torch.randn(len(half), dimensions - half.shape[1], generator=generator)
-    half = torch.cat([half, extra], 1)
-    return torch.cat([half, -half]) / half.square().mean(0).sqrt()
+def sigmoid_entropy(probabilities: Value, *, dim: int = -1) -> Tensor:
+    """The binary entropy of each mean probability, averaged along `dim`."""
+    p = _probabilities(probabilities)
+    return (torch.special.entr(p) + torch.special.entr(1 - p)).mean(dim)
 
 
-def _over_logits(logits: Value, covariance: Tensor | None) -> Pair:
-    """E[softmax z] and E[entropy of softmax z], over fixed antithetic Sobol points."""
-    mean, var = pair(logits, "logits")
-    mean, classes = widen(mean), mean.shape[-1]
+def _over_logits(logits: Value, covariance: Tensor | None, dim: int) -> Pair:
+    x = Moments(*pair(logits, "logits"))
+    *positions, classes = x.mean.movedim(dim, -1).shape
     if covariance is not None:
-        check_like(covariance, "covariance", (*mean.shape, classes), mean, mean.dtype)
-        broken = ~covariance.isfinite().all(-1).all(-1)[..., None]
-        values, vectors = torch.linalg.eigh(covariance.detach().nan_to_num(0, 0, 0))
-        factor = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
-        mean = torch.where(broken, math.nan, mean)
-    points = _normal_points(classes).to(mean, non_blocking=True)
-    std, entropy = Moments(mean, var).std, mean.new_zeros(mean.shape[:-1])
-    probabilities = torch.zeros_like(mean)
-    for part in points.split(max(1, (1 << 22) // max(1, mean.numel()))):
-        offsets = std.unsqueeze(-2) * part if covariance is None else part @ factor.mT
-        drawn = (mean.unsqueeze(-2) + offsets).softmax(-1)
-        probabilities = probabilities + drawn.sum(-2)
-        entropy = entropy + torch.special.entr(drawn).sum((-2, -1))
-    return probabilities / _POINTS, entropy / _POINTS
+        check_like(covariance, "covariance", (*positions, classes, classes), x.var, x.var.dtype)
+        broken = ~covariance.isfinite().all(-1).all(-1)
+        x = Moments(torch.where(broken.unsqueeze(dim), math.nan, x.mean), x.var)
+    return gaussian_logits(x, dim % x.mean.dim(), covariance).expectations()
 
 
-def class_probabilities(logits: Value, covariance: Tensor | None = None) -> Tensor:
-    """The expected softmax of Gaussian logits: independent, or with `model.covariance(x)`."""
-    return _over_logits(logits, covariance)[0]
+def class_probabilities(
+    logits: Value, covariance: Tensor | None = None, *, dim: int = -1
+) -> Tensor:
+    """The expected softmax of Gaussian logits with K classes along `dim`, in their shape.
+
+    `covariance` is (*positions, K, K). Without it the logits are taken as independent, which a
+    network's are not: `model.classify` knows how they move together.
+    """
+    return _over_logits(logits, covariance, dim)[0]
 
 
-def mutual_information(logits: Value, covariance: Tensor | None = None) -> Tensor:
-    """The entropy of the expected softmax less its expected entropy (BALD), in nats."""
-    probabilities, expected_entropy = _over_logits(logits, covariance)
-    return (torch.special.entr(probabilities).sum(-1) - expected_entropy).clamp_min(0)
+def mutual_information(logits: Value, covariance: Tensor | None = None, *, dim: int = -1) -> Tensor:
+    """The entropy of the expected softmax less its expected entropy (BALD), in nats.
+
+    The arguments are those of `class_probabilities`. The result lacks the axis `dim`.
+    """
+    return entropies(*_over_logits(logits, covariance, dim), dim)[1]
 
 
-def _predictive(output: Value, noise_var: float | Tensor) -> Pair:
+def _predictive(output: Value, noise_var: float | Value) -> Pair:
     mean, var = pair(output, "output")
-    noise = noise_var if isinstance(noise_var, Tensor) else non_negative(noise_var, "noise_var")
-    return widen(mean), var + noise
+    if isinstance(noise_var, Moments):  # the law of total variance takes its expectation
+        noise_var = noise_var.mean
+    if not isinstance(noise_var, Tensor):
+        return widen(mean), var + non_negative(noise_var, "noise_var")
+    if torch.broadcast_shapes(noise_var.shape, mean.shape) != mean.shape:
+        raise ValueError(
+            f"output has shape {tuple(mean.shape)} but noise_var has {tuple(noise_var.shape)}"
+        )
+    return widen(mean), var + checked_variance(noise_var)
 
 
-def gaussian_nll(output: Value, target: Tensor, noise_var: float | Tensor = 0.0) -> Tensor:
-    """−log N(target; mean, var + noise_var), for each element."""
+def gaussian_nll(output: Value, target: Tensor, noise_var: float | Value = 0.0) -> Tensor:
+    """−log N(target; mean, var + noise_var), for each element of `output` and `target`.
+
+    `noise_var` is the observations' variance: a number, a tensor, or a variance head's Moments.
+    """
     mean, var = _predictive(output, noise_var)
     if target.shape != mean.shape:
         raise ValueError(
@@ -107,8 +109,11 @@ def gaussian_nll(output: Value, target: Tensor, noise_var: float | Tensor = 0.0)
     return ((2 * math.pi * var).log() + (target - mean).square() / var) / 2
 
 
-def interval(output: Value, coverage: float = 0.95, noise_var: float | Tensor = 0.0) -> Pair:
-    """The ends of the central Gaussian interval that holds `coverage` of the probability."""
+def interval(output: Value, coverage: float = 0.95, noise_var: float | Value = 0.0) -> Pair:
+    """The ends of the central Gaussian interval that holds `coverage` of the probability.
+
+    Both have `output`'s shape. `noise_var` is as for `gaussian_nll`.
+    """
     if not 0 < coverage < 1:
         raise ValueError(f"coverage must be between 0 and 1, got {coverage}")
     mean, var = _predictive(output, noise_var)

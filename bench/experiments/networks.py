@@ -63,26 +63,84 @@ class RowTransformer(nn.Module):
 
 
 class UNet(nn.Module):
-    def __init__(self, width=16):
+    """Batch norm throughout, and channel dropout in the deep blocks only."""
+
+    def __init__(self, width=16, classes=4):
         super().__init__()
-        self.down = nn.ModuleList([self.block(1, width), self.block(width, 2 * width)])
-        self.bottom = self.block(2 * width, 4 * width)
-        self.grow = nn.ConvTranspose2d(4 * width, 2 * width, 2, stride=2)
-        self.up = nn.ModuleList([self.block(4 * width, width), self.block(2 * width, width)])
-        self.head = nn.Conv2d(width, 1, 1)
+        self.down = nn.ModuleList([self.block(1, width), self.block(width, 2 * width, 0.2)])
+        self.bottom = self.block(2 * width, 4 * width, 0.2)
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in (2 * width, width))
+        self.up = nn.ModuleList([self.block(4 * width, 2 * width), self.block(2 * width, width)])
+        self.head = nn.Conv2d(width, classes, 1)
 
     @staticmethod
-    def block(inputs, outputs):
-        layers = nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs)
-        return nn.Sequential(*layers, nn.ReLU(inplace=True), nn.Dropout2d(0.1))
+    def block(inputs, outputs, p=0.0):
+        layers = [
+            (nn.Conv2d(width, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(True))
+            for width in (inputs, outputs)
+        ]
+        return nn.Sequential(*sum(layers, ()), *[nn.Dropout2d(p)] * (p > 0))
 
     def forward(self, x):
         fine = self.down[0](x)
         coarse = self.down[1](nn.functional.max_pool2d(fine, 2))
-        x = self.grow(self.bottom(nn.functional.max_pool2d(coarse, 2)))
-        x = self.up[0](torch.cat([x, coarse], 1))
-        x = nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
-        return self.head(self.up[1](torch.cat([x, fine], 1)))
+        x = self.bottom(nn.functional.max_pool2d(coarse, 2))
+        for grow, up, skip in zip(self.grow, self.up, (coarse, fine), strict=True):
+            x = up(torch.cat([grow(x), skip], 1))
+        return self.head(x)
+
+
+def segresnet():
+    from monai.networks.nets import SegResNet
+
+    blocks = {"blocks_down": (1, 2, 2), "blocks_up": (1, 1)}
+    return SegResNet(2, 16, in_channels=1, out_channels=4, dropout_prob=0.2, **blocks)
+
+
+class TCN(nn.Module):
+    """Causal residual blocks (Bai et al. 2018), from (batch, steps) to the next 24 steps."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        self.embed, self.head = nn.Conv1d(1, width, 1), nn.Linear(width, 24)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*self.layer(width, dilation), *self.layer(width, dilation))
+            for dilation in (1, 2, 4, 8)
+        )
+
+    @staticmethod
+    def layer(width, dilation):
+        convolution = nn.Conv1d(width, width, 3, dilation=dilation)
+        return nn.ConstantPad1d((2 * dilation, 0), 0.0), convolution, nn.ReLU(), nn.Dropout(0.1)
+
+    def forward(self, series):
+        x = self.embed(series[:, None])
+        for block in self.blocks:
+            x = torch.relu(x + block(x))
+        return self.head(x[..., -1])
+
+
+class LSTMForecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 64, 2, batch_first=True, dropout=0.2)
+        self.head = nn.Sequential(nn.Dropout(0.2), nn.Linear(64, 24))
+
+    def forward(self, series):
+        return self.head(self.lstm(series[..., None])[0][:, -1])
+
+
+def gcn():
+    from torch_geometric.nn import GCN
+
+    return GCN(196, 64, 3, 10, dropout=0.5)
+
+
+def small_vit():
+    from timm.models import VisionTransformer
+
+    sizes = {"embed_dim": 64, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
+    return VisionTransformer(28, 7, 1, 10, drop_path_rate=0.2, **sizes)
 
 
 class TabularMLP(nn.Module):

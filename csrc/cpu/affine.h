@@ -1,7 +1,7 @@
 // The affine map, reading W once. Vectors run along the input axis, so any batch size fills them.
 #pragma once
 
-#include "elementwise.h"
+#include "packed.h"
 
 namespace vp {
 namespace {
@@ -10,34 +10,6 @@ constexpr Index kTileOutputs = 4;   // rows of W in a tile
 constexpr Index kTileDepth = 1024;  // its columns: a tile stays in L1 while the batch passes by
 constexpr Index kBlockRows = kLanes == 16 ? 6 : 3;  // rows of the batch whose sums fit the registers
 constexpr Index kOperandFloats = 100000;  // operands that stay in L2 while the tiles pass by
-
-// What the weights multiply, after dropout. Rows are zero-padded to `stride`.
-struct Operands {
-  enum { mean, var, std, second, count };  // m, (1 − ρ) v, √v, m² + v
-  float* data;
-  Index stride;
-
-  // The extra cache line keeps rows of a power-of-two length out of each other's cache sets.
-  static Index stride_for(Index inputs) { return 16 * (blocks_of(inputs, 16) + 1); }
-  static Index floats_for(Index rows, Index inputs) { return count * rows * stride_for(inputs); }
-  float* at(Index row, int operand) const { return data + (row * count + operand) * stride; }
-};
-
-inline bool is_uncertain(const AffineProblem& p) { return p.var || p.dropout > 0.f; }
-inline bool is_correlated(const AffineProblem& p) { return is_uncertain(p) && p.rho > 0.f; }
-
-void prepare_operands(const AffineProblem p, Operands x, Range rows) {
-  for (Index row = rows.begin; row < rows.end; ++row)
-    for (Index k = 0; k < p.inputs; k += kLanes) {
-      const Index at = row * p.inputs + k, left = p.inputs - k;
-      const Real m = load(floats(p.mean) + at, left);
-      const Real v = dropout_variance(m, p.var ? load(p.var + at, left) : Real{}, p.dropout);
-      store(x.at(row, Operands::mean) + k, m);
-      if (is_uncertain(p)) store(x.at(row, Operands::var) + k, (1.f - p.rho) * v);
-      if (is_correlated(p)) store(x.at(row, Operands::std) + k, root(v));
-      if (p.weight_var) store(x.at(row, Operands::second) + k, m * m + v);
-    }
-}
 
 // Up to four rows of a matrix. Missing ones repeat the last, and their results are not stored.
 struct Tile {
@@ -176,8 +148,12 @@ void multiply_tile(const AffineProblem& p, Operands x, Range rows, Index output,
 }
 
 // Fills p.planes. Every member of the team calls it; the planes are complete when it returns.
-void compute_planes(const AffineProblem& p, float* scratch, Team team) {
+void compute_planes(const AffineProblem& p, float* scratch, Team team, PackedWeights packed = {}) {
   const Operands x = {scratch, Operands::stride_for(p.inputs)};
+  if (packed.data) {
+    packed_planes(p, packed, x, team.share(p.rows));
+    return team.wait();
+  }
   prepare_operands(p, x, team.share(p.rows));
   const Range outputs = team.share(p.outputs, 16);
   start_planes(p, outputs);
@@ -217,10 +193,13 @@ void finish_planes(const AffineProblem& p, Team team) {
 void affine(const AffineProblem& problem, const Placement& placement) {
   AffineProblem p = problem;
   const Index operand_floats = Operands::floats_for(p.rows, p.inputs);
-  const Scratch scratch(operand_floats + (p.planes ? 0 : 3 * p.rows * p.outputs));
-  if (!p.planes) p.planes = scratch.data + operand_floats;
+  const Index packed_floats = p.weight_var ? 0 : PackedWeights::floats_for(p.rows, p.inputs, p.outputs);
+  const Scratch scratch(packed_floats + operand_floats + (p.planes ? 0 : 3 * p.rows * p.outputs));
+  if (!p.planes) p.planes = scratch.data + packed_floats + operand_floats;
   run_team(placement, 2. * p.rows * p.inputs * p.outputs, [&](Team team) {
-    compute_planes(p, scratch.data, team);
+    const PackedWeights packed = {packed_floats ? scratch.data : nullptr};
+    if (packed.data) packed.fill(p, team), team.wait();
+    compute_planes(p, scratch.data + packed_floats, team, packed);
     if (p.out_mean) finish_planes(p, team);
   });
 }

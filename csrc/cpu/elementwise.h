@@ -45,7 +45,7 @@ VP_INLINE void activate_range(const ActivationProblem p, Activation activation, 
     const Gaussian x = {load(floats(p.mean) + i, left), load(p.var + i, left)};
     const Gaussian y =
         backward ? activate_backward(activation, x, {load(floats(p.grad_mean) + i, left), load(p.grad_var + i, left)})
-                 : activate(activation, x);
+                 : activate<true>(activation, x);
     store(floats(p.out_mean) + i, y.mean, left);
     store(p.out_var + i, y.var, left);
   }
@@ -53,8 +53,14 @@ VP_INLINE void activate_range(const ActivationProblem p, Activation activation, 
 
 template <bool backward>
 void activate_range(const ActivationProblem& p, Range range) {
-  if (p.activation.function != Function::relu || p.activation.approx == Approx::taylor)
-    return activate_range<backward>(p, p.activation, range);
+  // Each gets a loop of its own, so that the choice is made when compiling.
+  const auto [function, approx, scale] = p.activation;
+  if (function == Function::gelu) return activate_range<backward>(p, {Function::gelu}, range);
+  if (function == Function::silu) return activate_range<backward>(p, {Function::silu}, range);
+  if (function == Function::sigmoid) return activate_range<backward>(p, {Function::sigmoid, approx, scale}, range);
+  if (function == Function::tanh) return activate_range<backward>(p, {Function::tanh, approx, scale}, range);
+  if (function != Function::relu) return activate_range<backward>(p, {Function::identity}, range);
+  if (approx == Approx::taylor) return activate_range<backward>(p, {Function::relu, Approx::taylor}, range);
   if (!backward) range.begin = relu_pipelined(p, range);
   activate_range<backward>(p, {Function::relu, Approx::exact, 0.f}, range);
 }

@@ -86,12 +86,29 @@ VP_INLINE void store(float* to, Real x, Index left) { left >= kLanes ? store(to,
 
 // min(x, cap), or NaN for NaN, as the instruction does with its operands in this order.
 VP_INLINE Real capped(Real x, float cap) {
-#if defined(__AVX2__) && VP_LANES == 8
+#if defined(__AVX512F__) && VP_LANES == 16
+  return _mm512_min_ps(splat(cap), x);
+#elif defined(__AVX2__) && VP_LANES == 8
   return _mm256_min_ps(splat(cap), x);
 #else
   return cap < x ? splat(cap) : x;
 #endif
 }
+
+// 1 / x and 1 / √x for finite x above ½. AVX-512's estimates and a Newton step beat its divider.
+#if defined(__AVX512F__) && VP_LANES == 16
+VP_INLINE Real reciprocal(Real x) {
+  const Real y = _mm512_rcp14_ps(x);
+  return y + y * (1.f - x * y);
+}
+VP_INLINE Real inverse_root(Real x) {
+  const Real y = _mm512_rsqrt14_ps(x);
+  return y + 0.5f * y * (1.f - x * y * y);
+}
+#else
+VP_INLINE Real reciprocal(Real x) { return 1.f / x; }
+VP_INLINE Real inverse_root(Real x) { return 1.f / root(x); }
+#endif
 
 // 2ˣ for −126 ≤ x ≤ 0, to 2e-7.
 VP_INLINE Real power_of_two(Real x) {

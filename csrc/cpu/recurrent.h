@@ -53,15 +53,20 @@ void steps(const StepsProblem& p, const Placement& placement) {
   const Scratch unprojected(p.projection ? 2 * batch * p.hidden : 0);
   float* const new_mean = p.projection ? unprojected.data : floats(p.last_h_mean);
   float* const new_var = p.projection ? unprojected.data + batch * p.hidden : p.last_h_var;
+  const Index packed_floats = batch < kPanelRows ? 0 : PackedWeights::floats_for(p.rows, p.width, width);
+  const Scratch weights(packed_floats);
   run_team(placement, 2. * batch * p.width * width, [&](Team team) {
+    const PackedWeights packed = {packed_floats ? weights.data : nullptr};
+    AffineProblem recurrent = {0, p.width, width, p.rho, p.dropout, {}, p.last_h_mean, p.last_h_var, p.weight, p.bias};
+    recurrent.planes = planes.data;
+    if (packed.data) packed.fill(recurrent, team), team.wait();
     Index done = 0;
     for (Index step = 0; step < p.steps; ++step) {
       const Index rows = p.batch_sizes[p.reverse ? p.steps - 1 - step : step];
       const Index offset = p.reverse ? p.rows - done - rows : done;
       done += rows;
-      AffineProblem recurrent = {rows, p.width, width, p.rho, p.dropout, {}, p.last_h_mean, p.last_h_var, p.weight, p.bias};
-      recurrent.planes = planes.data;
-      compute_planes(recurrent, operands.data, team);
+      recurrent.rows = rows;
+      compute_planes(recurrent, operands.data, team, packed);
       update_state(p, offset, recurrent, new_mean, new_var, team);
       if (p.projection) {
         AffineProblem projection = {rows, p.hidden, p.width, p.projection_rho, 0.f, {}, new_mean, new_var, p.projection};

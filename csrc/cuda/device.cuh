@@ -11,6 +11,8 @@ namespace {
 using Real = float;
 VP_INLINE Real splat(float x) { return x; }
 VP_INLINE Real root(Real x) { return sqrtf(x); }
+VP_INLINE Real reciprocal(Real x) { return 1.f / x; }
+VP_INLINE Real inverse_root(Real x) { return 1.f / sqrtf(x); }
 VP_INLINE Real magnitude(Real x) { return fabsf(x); }
 VP_INLINE Real exponential(Real x) { return expf(x); }
 VP_INLINE Real power_of_two(Real x) { return exp2f(x); }

@@ -1,4 +1,4 @@
-// Activations, max pooling and dropout.
+// Activations, max pooling, a calibration's terms and dropout.
 #pragma once
 
 #include "device.cuh"
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) activation_kernel(ActivationProblem 
     VP_UNROLL
     for (int j = 0; j < count; ++j) {
       const Gaussian x = {float(mean.at[j]), var.at[j]}, grad = {float(grad_mean.at[j]), grad_var.at[j]};
-      const Gaussian y = backward ? activate_backward(p.activation, x, grad) : activate(p.activation, x);
+      const Gaussian y = backward ? activate_backward(p.activation, x, grad) : activate<true>(p.activation, x);
       mean.at[j] = T(y.mean), var.at[j] = y.var;
     }
     *reinterpret_cast<Pack<T, count>*>(static_cast<T*>(p.out_mean) + i) = mean;
@@ -39,6 +39,25 @@ __global__ void __launch_bounds__(kThreads) max_pool_kernel(MaxPoolProblem p) {
       best = tap ? larger(best, x) : x;
     }
     store<T>(p.out_mean, i, best.mean), p.out_var[i] = best.var;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) channels_kernel(ChannelsProblem p) {
+  for (Index i = thread_index(); i < p.rows * p.positions; i += thread_count()) {
+    const Index row = i / p.positions, position = i % p.positions;
+    float sums[kDirections] = {};
+    for (Index k = 0; k < p.inputs; ++k) {
+      const float s = root(p.in_var[(row * p.inputs + k) * p.positions + position]);
+      VP_UNROLL
+      for (int r = 0; r < kDirections; ++r) sums[r] += p.directions[r * p.inputs + k] * s;
+    }
+    for (Index k = 0; k < p.outputs; ++k) {
+      const Index at = (row * p.outputs + k) * p.positions + position;
+      float var = p.gain[k] * p.var[at];
+      VP_UNROLL
+      for (int r = 0; r < kDirections; ++r) var += p.spread[k * kDirections + r] * sums[r] * sums[r];
+      p.out_var[at] = var;
+    }
   }
 }
 

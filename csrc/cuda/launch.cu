@@ -119,9 +119,13 @@ void dropout(const DropoutProblem& p, const Placement& placement) {
   with_dtype(placement.dtype, [&](auto zero) { launch_over(p.size, dropout_kernel<decltype(zero)>, p, placement); });
 }
 
+void channels(const ChannelsProblem& p, const Placement& placement) {
+  launch_over(p.rows * p.positions, channels_kernel, p, placement);
+}
+
 }  // namespace
 
-const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, dropout, nullptr,
+const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, dropout, channels, nullptr,
                               affine_backward, operands, finish};
 
 }  // namespace vp

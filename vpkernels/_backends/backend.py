@@ -13,6 +13,7 @@ from .problems import (
     ActivationProblem,
     AffineBackwardProblem,
     AffineProblem,
+    ChannelsProblem,
     DropoutProblem,
     MaxPoolProblem,
     Problem,
@@ -148,6 +149,18 @@ class Backend(ABC):
         out = empty_moments(mean, maps, outputs)
         tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
         self.solve(MaxPoolProblem(maps, inputs, outputs, taps, *tensors, *out))
+        return out
+
+    def channels(self, in_var: Tensor, var: Tensor, axis: int, *terms: Tensor) -> Tensor:
+        """`terms` are gain, directions and spread. `axis` is the channels', from the end."""
+        if axis != -1 and not var.is_contiguous() and var.movedim(axis, -1).is_contiguous():
+            last = in_var.movedim(axis, -1), var.movedim(axis, -1)
+            return self.channels(*last, -1, *terms).movedim(-1, axis)
+        shape, out = var.shape, var.new_empty(var.shape)
+        positions = 1 if axis == -1 else shape[axis + 1 :].numel()
+        sizes = shape[:axis].numel(), in_var.shape[axis], shape[axis], positions
+        tensors = [t.contiguous() for t in (in_var, var, *terms)]
+        self.solve(ChannelsProblem._make((*sizes, *tensors, out)))
         return out
 
     def dropout(self, x: Tensor, samples: range, strata: int, key: int, p: float) -> Tensor:

@@ -20,6 +20,7 @@ except ImportError as error:
 
 # Measured crossovers on Xeon and EPYC: torch's GEMM, which is MKL's, is far faster on the former.
 _CPU_VENDOR_ROWS = 56 if extension is not None and extension.is_intel else 160
+_CPU_PACKED_WEIGHTS, _CPU_PACKED_ROWS = 1 << 17, 2048  # the former as in csrc/cpu/packed.h
 _CPU_SWEEP_ROWS = 4  # up to here the backward's passes over W cost more than its arithmetic
 _WARP_ROWS = 8  # one tile of the CUDA kernel, so that W is read once
 _WARP_MOST_ROWS = 256  # beyond this it cannot win, and trying it would take long
@@ -32,6 +33,7 @@ _ENTRY_POINTS = {
     problems.LstmBackwardProblem: "lstm_backward",
     problems.MaxPoolProblem: "max_pool",
     problems.DropoutProblem: "dropout",
+    problems.ChannelsProblem: "channels",
 }
 
 
@@ -87,7 +89,8 @@ class CpuBackend(Backend):
     def _float32_routes(self, p: Problem) -> dict[str, Route]:
         fused: dict[str, Route] = {"fused": self.launch}
         if type(p) is AffineProblem:
-            return ranked(p.rows <= _CPU_VENDOR_ROWS, fused, {"vendor": self._vendor})
+            is_small = p.inputs * p.outputs <= _CPU_PACKED_WEIGHTS and p.rows <= _CPU_PACKED_ROWS
+            return ranked(p.rows <= _CPU_VENDOR_ROWS or is_small, fused, {"vendor": self._vendor})
         if type(p) is AffineBackwardProblem:
             can_sweep = p.rows > 0 and problems.products(p) == 3 and p.to_weight is not None
             fused = (

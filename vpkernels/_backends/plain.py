@@ -89,7 +89,14 @@ def _dropout(p: problems.DropoutProblem) -> None:
     p.out.copy_(widen(p.x) * ~drops * (1 / (1 - p.p)))
 
 
+def _channels(p: problems.ChannelsProblem) -> None:
+    in_var = p.in_var.view(p.rows, p.inputs, p.positions)
+    var = p.gain[:, None] * p.var.view(p.rows, p.outputs, p.positions)
+    p.out_var.view(var.shape).copy_(var + p.spread @ (p.directions @ in_var.sqrt()).square())
+
+
 _SOLVERS: dict[type, Route] = {
+    problems.ChannelsProblem: _channels,
     problems.DropoutProblem: _dropout,
     problems.ActivationProblem: _activation,
     problems.AffineProblem: _affine,

@@ -218,6 +218,30 @@ class MaxPoolProblem(NamedTuple):
         return (self.maps * self.outputs).bit_length() // 2, self.taps.bit_length()
 
 
+DIRECTIONS = 8  # kDirections in csrc/problems.h
+
+
+class ChannelsProblem(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    positions: int
+    in_var: Annotated[Tensor, "rows inputs positions"]
+    var: Annotated[Tensor, "rows outputs positions"]
+    gain: Annotated[Tensor, "outputs"]
+    directions: Annotated[Tensor, "8 inputs"]
+    spread: Annotated[Tensor, "outputs 8"]
+    out_var: Annotated[Tensor, "-> rows outputs positions"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.var
+
+    def kind(self) -> tuple:
+        sizes = self.rows * self.positions, self.inputs + self.outputs
+        return *(size.bit_length() // 2 for size in sizes), self.positions == 1
+
+
 class DropoutProblem(NamedTuple):
     size: int
     sources: int

@@ -15,7 +15,7 @@ from .plain import solve_plainly
 from .problems import Problem
 
 # Beyond these a size is cut by a multiple of 16, which keeps the alignment that selects code.
-_MOST = {"size": 4096, "rows": 64, "maps": 16}
+_MOST = {"size": 4096, "rows": 64, "maps": 16, "positions": 32}
 _MOST_WIDTH = 1024
 _STEPS = 3
 # Of an element's size plus a typical one's. Rounding the operands to 8 bits (bfloat16) or

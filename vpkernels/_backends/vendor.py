@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .backend import Route
 from .problems import AffineBackwardProblem, AffineProblem, StagedProblem, products, whole_rho
-from .reference.affine import dropout_var, without_autocast
+from .reference.affine import dropout_var, std_of, without_autocast
 
+_DERIVED_ELEMENTS = 1 << 20
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -66,18 +67,27 @@ def float32_planes(
         v = F.threshold(v, -_TINY, math.nan)
     if p.dropout > 0:
         v = dropout_var(m, v, p.dropout)
-    if v is not None and p.rho > 0:
-        derived = p.weight.abs()
-        s = torch.sqrt(v, out=centre if centre.shape == v.shape else None)  # centre is still free
-        spread = torch.mm(s, derived.T, out=spread)
-        independent.addmm_(v, derived.mul_(derived).T, beta=0, alpha=1 - p.rho)
-    else:
-        independent.zero_() if v is None else torch.mm(v, p.weight.square().T, out=independent)
-        if spread is not None:
-            spread.zero_()
-    torch.mm(m, p.weight.T, out=centre)
-    if p.bias is not None:
-        centre += p.bias
+    s = None if v is None or p.rho == 0 else std_of(v)
+    if s is None and spread is not None:
+        spread.zero_()
+    elif s is not None and spread is None:
+        spread = torch.empty_like(centre)
+    # W² and |W| in blocks: fresh pages for all of a large W would cost more than its products.
+    step = max(1, _DERIVED_ELEMENTS // max(1, p.inputs))
+    derived = None if v is None else p.weight.new_empty(min(step, p.outputs), p.inputs)
+    for first in range(0, p.outputs, step):
+        block, w = slice(first, first + step), p.weight[first : first + step]
+        if p.bias is None:
+            torch.mm(m, w.T, out=centre[:, block])
+        else:
+            torch.addmm(p.bias[block], m, w.T, out=centre[:, block])
+        if v is None or derived is None:
+            independent[:, block] = 0
+            continue
+        if s is not None and spread is not None:
+            torch.mm(s, torch.abs(w, out=derived[: len(w)]).T, out=spread[:, block])
+        square = torch.mul(w, w, out=derived[: len(w)])
+        independent[:, block].addmm_(v, square.T, beta=0, alpha=1 - p.rho)
     if p.weight_var is not None:
         independent.addmm_(m.square() if v is None else torch.addcmul(v, m, m), p.weight_var.T)
     if p.bias_var is not None:

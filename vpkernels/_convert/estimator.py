@@ -10,12 +10,14 @@ from .._backends.reference.affine import Rho
 from .._compat import is_capturing, is_eager, leaving_modes_clean, version_of
 from .._moments import Moments
 from .._seeding import seeded
+from ..functional._channels import Correction
 from ..nn._recurrent import adopt
 from .intercept.run import Run
 from .intercept.scope import describe
 from .intercept.structure import leaves
-from .method import Method, Observer
+from .method import Method, Observer, Reading
 from .methods.adjoint.method import Adjoint
+from .methods.forward.channels import PerChannel
 from .methods.forward.method import Forward
 from .methods.sampling.loop import looped
 from .methods.sampling.method import Sampling
@@ -157,14 +159,20 @@ class Estimator:
         self,
         inputs: Any,
         rhos: Mapping[str, Rho],
+        terms: Mapping[str, Correction] | None = None,
         observer: Observer | None = None,
-        full: bool = False,
+        reading: Reading | None = None,
         keeps_graph: bool = False,
     ) -> tuple[Any, Any]:
         def estimate() -> tuple[Any, Run]:
-            is_forward = self.options.method == "forward"
-            method = Forward(rhos, keeps_graph) if is_forward else Adjoint(rhos, self.options, full)
-            return self._run(method, inputs, observer)
+            method: Method
+            if self.options.method == "adjoint":
+                method = Adjoint(rhos, self.options, reading)
+            elif terms:
+                method = PerChannel(terms, rhos, keeps_graph, reading)
+            else:
+                method = Forward(rhos, keeps_graph, reading)
+            return self._run(method, inputs, observer, reading and reading.pick)
 
         return self.checked(inputs, estimate)
 
@@ -183,17 +191,20 @@ class Estimator:
                 pass
         return None
 
-    def sample(self, inputs: Any, full: bool = False) -> tuple[Any, Run | None]:
-        samples, batch_dim = self.options.samples, self.options.batch_dim if full else None
+    def sample(
+        self, inputs: Any, then: Any = None, batch_dim: int | None = None, seed: int | None = None
+    ) -> tuple[Any, Run | None]:
+        """The moments of what `then` makes of the output, or given `batch_dim` its covariance."""
+        samples, seed = self.options.samples, self.options.seed if seed is None else seed
 
         def estimate() -> tuple[Any, Run | None]:
-            with seeded(self.options.seed):
-                if found := self.batched(inputs, Sampling(samples, batch_dim)):
+            with seeded(seed):
+                if found := self.batched(inputs, Sampling(samples, batch_dim), None, then):
                     return found
-            seed, plan = self.options.seed, self.copy.plan
+            plan, draw = self.copy.plan, self.drawing(inputs)
             self.calls += plan.keeps_state  # noise that adds up over calls must not repeat
             with seeded(None if seed is None else seed + self.calls, is_global=plan.needs_loop):
-                output = looped(self.drawing(inputs), samples, batch_dim)
+                output = looped(lambda i: then(draw(i)) if then else draw(i), samples, batch_dim)
             self.versions = [(tensor, version_of(tensor)) for tensor, _ in self.versions]
             self.is_batchable = False
             return output, None

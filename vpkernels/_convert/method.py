@@ -3,7 +3,7 @@
 An operand is an uncertain value, a plain tensor or a number. Verbs return uncertain values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._moments import Moments
 from .._options import Approx
+from ..functional._logits import Logits
 from ..nn._stack import Packed, Result, Stack, plain_update, sample_stack
 from .intercept.scope import Scope
 from .intercept.structure import map_leaves
@@ -47,6 +48,23 @@ class Layer(NamedTuple):
     on_moments: OnMoments
     plain: Callable[..., Tensor]
     op: str  # whose ρ it has, unless the module owns the weight
+    options: Mapping[str, Any] | None = None  # a convolution's, as far as they were given
+    is_transposed: bool = False  # its weight has the inputs first
+
+
+class Reading(NamedTuple):
+    """What a call is to return, if not the outputs' moments."""
+
+    is_covariance: bool = False
+    batch_dim: int = 0
+    pick: Callable[[Any], Any] | None = None  # from the output to a classifier's logits
+    class_dim: Callable[[], int] = int  # known once they have been picked
+
+
+class Classified(NamedTuple):
+    moments: Moments
+    draws: Logits
+    covariance: Callable[[], Tensor]  # (*positions, K, K)
 
 
 class Context(Protocol):
@@ -86,7 +104,11 @@ class Method(Protocol):
         """`move` only copies elements of its operands, or of lists of them, and may split them."""
 
     def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
-        """A map that is linear, or taken to be. Given `op`, `formula` takes that op's `rho`."""
+        """A map that is linear, plus a constant. Given `op`, `formula` takes that op's `rho`."""
+        raise NoRule("")
+
+    def linearised(self, formula: OnMoments, axis: int | None, *operands: Any) -> Uncertain:
+        """A norm with its channels along `axis`, counted from the end, or a power."""
         raise NoRule("")
 
     def affine(self, layer: Layer, x: Any, weight: Any, bias: Any) -> Uncertain:

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from .._compat import is_exporting, uncompiled
 from .._options import Approx
+from ..functional._channels import following
 from ..nn._base import HasRho, Switchable
+from .classify import Classification, classify
 from .estimator import Estimator
 from .intercept.dynamo import prepare_dynamo
 from .intercept.scope import describe
+from .method import Reading
 from .noise.parameters import checked_weight_var
 from .options import Options, make_options
 from .private_copy import hollow_copy, plain_copy, unwrapped
@@ -93,16 +96,21 @@ class Converted(Switchable):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Converted":
         if recurse:
             self._estimator.net._apply(fn)
+            self.rho.terms = following(self.rho.terms, fn)
             self._build(self._estimator.options)
         return self
 
+    def _calibration(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        return self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers, self.rho.terms
+
     def _estimate(self, args: tuple, kwargs: dict[str, Any], full: bool = False) -> Any:
-        estimator = self._refresh()
+        estimator, inputs = self._refresh(), (args, kwargs)
+        batch_dim = estimator.options.batch_dim
         if estimator.is_sampled:
-            output, run = estimator.sample((args, kwargs), full)
+            output, run = estimator.sample(inputs, None, batch_dim if full else None)
         else:
-            rhos = self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers
-            output, run = estimator.propagate((args, kwargs), rhos, full=full)
+            reading = Reading(True, batch_dim) if full else None
+            output, run = estimator.propagate(inputs, *self._calibration(), reading=reading)
         self._warn_about(estimator, run)
         return output
 
@@ -132,15 +140,27 @@ class Converted(Switchable):
             return uncompiled(Converted._estimate)(self, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             prepare_dynamo()
-        return self._estimator.propagate((args, kwargs), self.rho.tensors)[0]
+        return self._estimator.propagate((args, kwargs), self.rho.tensors, self.rho.terms)[0]
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
-        """For each output, the (rows, K, K) covariance of each row's K flattened values."""
-        if self.method == "forward":
-            raise RuntimeError(
-                'the forward method has no covariances; use vp.convert(net, method="adjoint")'
-            )
+        """For each output, the (rows, K, K) covariance of each row's K flattened values.
+
+        The forward method gives the last affine map's, and only for outputs of (rows, K).
+        """
         return self._estimate(args, kwargs, full=True)
+
+    def classify(self, *args: Any, class_dim: int | None = -1, **kwargs: Any) -> Classification:
+        """Probabilities, entropy and mutual information, from one run of a model of logits.
+
+        The other arguments are the model's. It must have one floating-point output, or one named
+        `logits`. `class_dim` is their class axis: 1 for images, None for one logit without an axis.
+        """
+        if torch.compiler.is_compiling():
+            return uncompiled(Converted.classify)(self, *args, class_dim=class_dim, **kwargs)
+        estimator = self._refresh()
+        result, run = classify(estimator, (args, kwargs), self._calibration(), class_dim)
+        self._warn_about(estimator, run)
+        return result
 
     def _warn_about(self, estimator: Estimator, run: Any) -> None:
         found = {**estimator.warnings, **(run.warnings if run else {})}
@@ -153,7 +173,7 @@ class Converted(Switchable):
             )
         if estimator.options.method == "forward" and "shared" not in self._warned:
             shared = next((source for source in run.sources if source.is_shared), None)
-            if shared and not (self.rho.default or self.rho.keys()):
+            if shared and not (self.rho.default or self.rho.is_fitted):
                 found["shared"] = (
                     f"{describe(shared.path, self.net.get_submodule(shared.path))} shares one "
                     f"{shared.kind} draw among many elements, which ρ = 0 takes as independent, so "

@@ -1,4 +1,4 @@
-"""A converted model's ρ, one per site, and its stored format (docs/api.md, "Stored formats")."""
+"""A converted model's calibration, and its stored format (docs/api.md, "Stored formats")."""
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.rho import hand_over
+from ..functional._channels import Terms, loaded_terms, saved_terms
 from ..nn._base import stored_rho
 from .stored import as_tensor, from_tensor
 
 FORMAT_VERSION = 2
+_TERMS = "channels."
 
 
 class RhoTable(nn.Module):
@@ -23,6 +25,7 @@ class RhoTable(nn.Module):
 
     # Pickles of format 1 lack these.
     traits: Mapping[str, Any] = MappingProxyType({})  # of the model, as `stored.traits_of` has them
+    terms: Mapping[str, Terms] = {}  # of a calibration per channel; replaced, never changed
     misfit: str | None = None  # how the model has changed since a site was last set
 
     def __init__(self, sites: Iterable[str], default: float) -> None:
@@ -41,7 +44,7 @@ class RhoTable(nn.Module):
     def fit_to(self, sites: Iterable[str], traits: Mapping[str, Any]) -> None:
         """Sites that the model still has keep their values."""
         fitted, self.traits = self.traits, traits
-        self.misfit = (self.misfit or self._misfit(fitted)) if self._set_sites else None
+        self.misfit = (self.misfit or self._misfit(fitted)) if self.is_fitted else None
         self.tensors = {
             s: self.tensors[s] if s in self.tensors else stored_rho(self._default) for s in sites
         }
@@ -52,6 +55,10 @@ class RhoTable(nn.Module):
         table = RhoTable(self.tensors, 0.0)
         table.traits = self.traits
         return table
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self._set_sites or self.terms)
 
     @property
     def default(self) -> float:
@@ -67,8 +74,8 @@ class RhoTable(nn.Module):
         self.tensors[site], self.numbers[site] = hand_over(self.tensors[site], rho), rho.item()
 
     def reset(self, default: float = 0.0) -> None:
-        """Forget the sites' own values."""
-        self._set_sites, self.misfit = [], None
+        """Forget the sites' own values, and any calibration per channel."""
+        self._set_sites, self.terms, self.misfit = [], {}, None
         self.default = default
 
     def _check(self, site: str) -> None:
@@ -96,13 +103,16 @@ class RhoTable(nn.Module):
         return iter(self.keys())
 
     def extra_repr(self) -> str:
-        return f"default={self.default:g}, {len(self._set_sites)} sites set"
+        return f"default={self.default:g}, {len(self._set_sites)} sites set" + (
+            ", per channel" if self.terms else ""
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
         destination[prefix + "default"] = stored_rho(self.default)
-        if self._set_sites:
+        if self.is_fitted:
             destination[prefix + "fitted_to"] = as_tensor(dict(self.traits))
+        destination.update(saved_terms(self.terms, prefix + _TERMS))
         for site in self._set_sites:
             destination[f"{prefix}site.{site}"] = self.tensors[site].clone()
 
@@ -117,8 +127,10 @@ class RhoTable(nn.Module):
             )
         if "fitted_to" in saved and (misfit := self._misfit(from_tensor(saved.pop("fitted_to")))):
             raise ValueError(f"the calibration is for another model: {misfit} here")
+        loaded_terms(state_dict, prefix + _TERMS)
         for key, value in saved.items():
-            stored_rho(value, prefix + key)
+            if not key.startswith(_TERMS):
+                stored_rho(value, prefix + key)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -146,10 +158,10 @@ class RhoTable(nn.Module):
             self.check_state(state_dict, prefix)
         except ValueError as cause:
             return error_msgs.append(str(cause))
-        values = {
-            k: stored_rho(v) for k, v in saved.items() if k not in ("format_version", "fitted_to")
-        }
+        others = "format_version", "fitted_to", _TERMS
+        values = {k: stored_rho(v) for k, v in saved.items() if not k.startswith(others)}
         self.reset(values.pop("default").item())
+        self.terms = loaded_terms(saved, _TERMS)
         for key, value in values.items():
             if key.startswith("site.") and key[len("site.") :] in self.tensors:
                 self[key[len("site.") :]] = value

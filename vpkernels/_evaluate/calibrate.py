@@ -1,67 +1,29 @@
-"""Fitting ρ: to MC dropout without labels, or by the paper's validation likelihood."""
+"""`vp.calibrate`: to MC dropout without labels, or by the paper's validation likelihood."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from .. import functional as vf
 from .. import scores
-from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.intercept.structure import moments_in
 from .._convert.options import check_samples
 from .._moments import Moments, widen
 from .._seeding import seeded
 from ..functional._checks import non_negative
-from .monte_carlo import Reference, as_call
-from .std_error import log_std_ratio
-from .subject import Subject
+from .examples import Batch, Example, mean_loss, read_batches, require_data, sampled, split, summed
+from .fit_channels import fit_channels
+from .fit_sites import fit_sites
+from .monte_carlo import Reference
+from .subject import Fit, Subject
 
-_STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
 _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i in range(1, 21)])
-_ITERATIONS = 30
 _MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
-
-
-class _Batch(NamedTuple):
-    args: tuple
-    kwargs: dict[str, Any]
-    target: Any  # labels, or the sampled variances of the outputs
-
-
-def _parsed(item: Any) -> _Batch:
-    inputs, target = item, None
-    if type(item) in (tuple, list):
-        if len(item) not in (1, 2):
-            raise ValueError(
-                f"a batch has {len(item)} parts, but must be an input, an (input, target) pair "
-                "or a dict of keyword arguments. Pass unpack=, a function from a batch to those"
-            )
-        inputs, target = item[0], item[1] if len(item) == 2 else None
-    if isinstance(inputs, Mapping):
-        return _Batch((), dict(inputs), target)
-    return _Batch(*as_call(inputs, None), target)
-
-
-def _from_every_rank(value: Any) -> list[Any]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _summed(values: Tensor) -> Tensor:
-    return torch.stack(_from_every_rank(values.detach().cpu())).sum(0)
-
-
-def _require_data(count: int) -> None:
-    if sum(_from_every_rank(count)) == 0:
-        raise ValueError("batches is empty")
+MOST_BATCHES = {"site": 8, "channel": 64}
 
 
 def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> float:
@@ -99,147 +61,108 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
 
 
 @torch.no_grad()
-def _fit_likelihood(subject: Subject, batches: Iterator[_Batch], noise_var: float | None) -> float:
-    sites, totals, count = (
-        subject.rhos(),
-        torch.zeros(len(_CANDIDATES), dtype=torch.float64, device="cpu"),
-        0,
-    )
+def _fit_likelihood(subject: Subject, batches: Iterator[Batch], noise_var: float | None) -> float:
+    sites, count = subject.fit().rhos, 0
+    totals = torch.zeros(len(_CANDIDATES), dtype=torch.float64, device="cpu")
     for batch in batches:
         count += 1
         for index, rho in enumerate(_CANDIDATES):
-            outputs = subject.outputs(batch.args, batch.kwargs, dict.fromkeys(sites, float(rho)))
+            fit = Fit(dict.fromkeys(sites, float(rho)), {})
+            outputs = moments_in(subject.run(*batch.inputs, fit))
             if not outputs:
                 raise ValueError("the model has no floating-point output")
             totals[index] += _log_likelihood(outputs[0], batch.target, noise_var)
-    _require_data(count)
-    totals = _summed(totals).nan_to_num(-math.inf, neginf=-math.inf)  # a large ρ may overflow
+    require_data(count)
+    totals = summed(totals).nan_to_num(-math.inf, neginf=-math.inf)  # a large ρ may overflow
     if not totals.max().isfinite():
         raise ValueError("the likelihood is not finite: check the data for NaN, and noise_var")
     return float(_CANDIDATES[int(totals.argmax())])
 
 
-class _StdObjective:
-    """The mean squared log ratio of propagated to sampled std, over all outputs and ranks."""
-
-    def __init__(self, subject: Subject, batches: list[_Batch]) -> None:
-        self.subject, self.batches, self.current = subject, batches, subject.rhos()
-
-    def _errors(self, rhos: Mapping[str, Any]) -> Iterator[Tensor]:
-        for batch in self.batches:
-            outputs = self.subject.outputs(batch.args, batch.kwargs, {**self.current, **rhos})
-            ratios = [
-                log_std_ratio(y.var, var) for y, var in zip(outputs, batch.target, strict=True)
-            ]
-            yield torch.cat([ratio.flatten() for ratio in ratios]).square()
-
-    def __call__(self, sites: list[str], rhos: Tensor, gradient: bool) -> tuple[float, Tensor]:
-        totals, rhos = torch.zeros(2 + len(sites), dtype=torch.float64, device="cpu"), rhos.detach()
-        with torch.set_grad_enabled(gradient):
-            values = [rho.clone().requires_grad_(gradient) for rho in rhos]
-            for errors in self._errors(dict(zip(sites, values, strict=True))):
-                totals[:2] += totals.new_tensor([errors.sum().item(), len(errors)])
-                if errors.requires_grad and values:
-                    grads = torch.autograd.grad(
-                        errors.sum(), values, allow_unused=True, materialize_grads=True
-                    )
-                    totals[2:] += torch.stack(grads)
-        totals = _summed(totals)
-        if not totals.isfinite().all():  # a large ρ compounds over many layers, and can overflow
-            return math.inf, torch.ones_like(rhos)
-        return float(totals[0] / totals[1].clamp_min(1)), totals[2:]
-
-
-def _fit_monte_carlo(
-    subject: Subject, batches: list[_Batch], progress: Callable[..., Any]
-) -> dict[str, float]:
-    objective = _StdObjective(subject, batches)
-    every_site = list(objective.current)
-    loss, reach = objective(
-        every_site, torch.full((len(every_site),), 1e-6, dtype=torch.float64, device="cpu"), True
-    )
-    if loss == math.inf:
+def fit_and_store(
+    subject: Subject, examples: list[Example], per: str, seconds: float, progress: bool
+) -> None:
+    """The new calibration replaces the present one only if it is better."""
+    if per == "site":
+        fit, judges = fit_sites(subject, examples, progress), examples
+    else:
+        fit, judges = fit_channels(subject, examples, seconds, progress), split(examples)[1]
+    present = subject.fit()
+    after = mean_loss(subject, Fit({**present.rhos, **fit.rhos}, fit.terms), judges)
+    if after == math.inf:
         raise ValueError("the model's variances are not finite on these batches")
-    sites = [site for site, slope in zip(every_site, reach, strict=True) if slope != 0]
-    if not sites:
-        return {}
-    ones = torch.ones(len(sites), dtype=torch.float64, device="cpu")
-    tried = [(objective(sites, rho * ones, False)[0], rho * ones) for rho in _STARTS]
-    # ρ spans five orders of magnitude, so take steps in its logit whose size ignores the slope's.
-    logits = min(tried, key=lambda entry: entry[0])[1].logit()
-    optimiser = torch.optim.Rprop([logits], lr=0.5, etas=(0.5, 1.3), step_sizes=(1e-3, 1.5))
-    for _ in progress(range(_ITERATIONS), desc="fitting ρ"):
-        loss, logits.grad = objective(sites, logits.sigmoid(), True)
-        tried.append((loss, logits.sigmoid()))
-        optimiser.step()
-        logits.clamp_(-16, 10)
-        if optimiser.state[logits]["step_size"].max() < 0.02:
-            break
-    before = torch.tensor(
-        [objective.current[site] for site in sites], dtype=torch.float64, device="cpu"
-    )
-    tried += [(objective(sites, rhos, False)[0], rhos) for rhos in (before, 0 * ones)]
-    return dict(zip(sites, min(tried, key=lambda entry: entry[0])[1].tolist(), strict=True))
+    try:
+        before = mean_loss(subject, present, judges)
+    except NotImplementedError:  # attention
+        before = math.inf
+    if after <= before:
+        used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
+        subject.store(Fit(used, fit.terms))
 
 
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
+    per: Literal["site", "channel"] = "site",
     objective: Literal["monte_carlo", "likelihood"] = "monte_carlo",
     unpack: Callable[[Any], Any] | None = None,
     noise_var: float | None = None,
-    max_batches: int | None = 8,
-    samples: int = 100,
+    max_batches: int | Literal["auto"] | None = "auto",
+    samples: int | None = None,
+    seconds: float = 600.0,
     seed: int | None = None,
     progress: bool = True,
 ) -> None:
-    """Fit the ρ of a converted model, or of one built from vp.nn layers, in place.
+    """Fit a converted model, or one built from vp.nn layers, to its own MC dropout, in place.
 
-    "monte_carlo" fits one ρ per site so that the outputs' std matches that of `samples` draws, and
-    needs no labels. "likelihood" picks the one ρ under which the targets are most likely: class
-    indices, or regression targets with observation variance `noise_var`.
+    The model changes only at the very end, and only for the better. Under torch.distributed every
+    rank must call this, and all get the same result.
 
-    Each batch is an input, an (input, target) pair or a dict of keyword arguments; `unpack` maps
-    any other form to one of these. At most `max_batches` are read, once. The model changes only at
-    the very end. Under torch.distributed every rank must call this, and all get the same ρ.
+    Args:
+        model: The result of `convert` with the forward method, or a model of `vp.nn` layers.
+        batches: Read once. Each is an input, an (input, target) pair or a dict of keyword
+            arguments. Every step of the fit runs one of them with gradients.
+        per: "site" fits one ρ for each affine map. "channel" fits gains, coherent directions and a
+            readout, which is several times as accurate and takes attention. It wants a few
+            hundred rows or more, and holds a fifth of them out to stop on.
+        objective: "monte_carlo" needs no labels. "likelihood" picks the one ρ under which the
+            targets are most likely: class indices, or regression targets.
+        unpack: Maps a batch of any other form to one of those above.
+        noise_var: The variance of the observations, for regression targets.
+        max_batches: The most that are read: by default 8 per site and 64 per channel. None is all.
+        samples: Drawn for each batch: by default 100. Per channel that falls to 32 for
+            many outputs, and to as few as 12 to keep within a third of `seconds`.
+        seconds: A fit per channel takes fewer steps if it would last longer, sampling included.
+        seed: Makes the result repeatable, unless `seconds` binds, and spares the global generator.
+        progress: Whether to show progress bars.
     """
-    subject = Subject(model)
+    subject, start = Subject(model), time.perf_counter()
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
+    if per not in MOST_BATCHES:
+        raise ValueError(f'per must be "site" or "channel", got {per!r}')
+    if per == "channel" and objective == "likelihood":
+        raise ValueError('objective="likelihood" chooses one ρ, so it cannot be per="channel"')
     if subject.method != "forward":
         raise ValueError(
             f"the {subject.method} method keeps correlations itself and needs no calibration"
         )
-    if isinstance(batches, Tensor | Mapping | Moments):
-        raise TypeError("batches must be an iterable of batches; for a single batch pass [batch]")
-    check_samples(samples)
+    if not seconds > 0:
+        raise ValueError(f"seconds must be positive, got {seconds!r}")
+    samples = 100 if samples is None and per == "site" else samples
+    if samples is not None:
+        check_samples(samples)
     if noise_var is not None:
         noise_var = non_negative(float(noise_var), "noise_var")
-
-    def bar(items: Iterable[Any], **options: Any) -> Any:
-        return tqdm(items, leave=False, disable=not progress, **options)
-
-    def trackable(value: Any) -> Any:  # batches made under inference_mode cannot enter a graph
-        return value.detach().clone() if isinstance(value, Tensor) else value
-
-    total = (
-        min(len(batches), max_batches or math.inf)
-        if isinstance(batches, list | tuple)
-        else max_batches
-    )
-    with torch.inference_mode(False), seeded(seed):
-        items = bar(
-            itertools.islice(batches, max_batches), total=total, desc="calibrating", unit="batch"
-        )
-        parsed = (_parsed(item if unpack is None else unpack(item)) for item in items)
+    most = MOST_BATCHES[per] if max_batches == "auto" else max_batches
+    with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
+        parsed = read_batches(batches, unpack, most, progress, "calibrating")
         if objective == "likelihood":
-            subject.store({}, everywhere=_fit_likelihood(subject, parsed, noise_var))
+            subject.store(Fit({}, {}), default=_fit_likelihood(subject, parsed, noise_var))
             return
-        reference, held = Reference(subject.model), []
-        for batch in parsed:
-            args, kwargs = map_leaves(trackable, batch[:2])
-            sampled = moments_in(reference.moments((args, kwargs), samples)[0])
-            held.append(_Batch(args, kwargs, [y.var for y in sampled]))
-        _require_data(len(held))
-        subject.store(_fit_monte_carlo(subject, held, bar))
+        examples = [Example(batch.inputs) for batch in parsed]
+        require_data(len(examples))
+        examples = sampled(Reference(subject.model), examples, samples, seconds / 3, progress)
+        left = max(seconds - (time.perf_counter() - start), seconds / 4)
+        fit_and_store(subject, examples, per, left, progress)

@@ -117,7 +117,7 @@ def _advice(
         return "For closer variances, take more samples."
     if subject.method == "adjoint":
         return 'The noise is too large to linearise: use method="sampling" if this error matters.'
-    steps = [] if any(subject.rhos().values()) else ["run vp.calibrate(model, batches)"]
+    steps = [] if any(subject.fit().rhos.values()) else ["run vp.calibrate(model, batches)"]
     if (error := adjoint_error()) < 0.7 * overall.std_error:
         steps.append(f'use vp.convert(net, method="adjoint"), whose std error here is {error:.2f}')
     steps = steps or ['calibrate on inputs like this one, or use method="sampling"']

@@ -58,7 +58,11 @@ class Reference:
         return Drawer(estimator.net, estimator.copy.plan, estimator.options)
 
     def moments(
-        self, inputs: Inputs, samples: int, watch: Callable[[str, Any], Any] | None = None
+        self,
+        inputs: Inputs,
+        samples: int,
+        watch: Callable[[str, Any], Any] | None = None,
+        is_stratified: bool = False,
     ) -> Any:
         """The output's moments, and by module path those of what `watch` makes of its output."""
         drawer, watched = self.drawer(inputs), {}
@@ -68,7 +72,7 @@ class Reference:
                 watched[path] = value
 
         if self.agrees is not False:
-            method, observer = Sampling(samples, None, is_stratified=False), watch and observe
+            method, observer = Sampling(samples, None, is_stratified), watch and observe
             found = self.estimator.batched(inputs, method, observer, lambda y: (y, watched))
             self.agrees = bool(found) and (self.agrees or _agrees(found[0][0], drawer, inputs))  # type: ignore[index]
             if found and self.agrees:

@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._backends.reference.affine import Rho
-from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.intercept.structure import map_leaves
 from .._convert.method import Observer
 from .._convert.methods.sampling.loop import is_float_tensor
 from .._convert.model import Converted
 from .._convert.noise.draws import copied
 from .._convert.private_copy import check_modules, plain_copy
 from .._moments import Moments, zero_var
-from ..nn._base import HasRho, Switchable, propagate
+from ..nn._base import HasRho, HasTerms, Switchable, propagate
 from .monte_carlo import as_call
 
 
@@ -28,8 +27,22 @@ def _is_noisy(layer: nn.Module) -> bool:
     return isinstance(layer, Switchable) and any(getattr(layer, name, 0) for name in options)
 
 
+class Fit(NamedTuple):
+    """A calibration, by site."""
+
+    rhos: Mapping[str, Any]
+    terms: Mapping[str, Any]
+
+
+def _hand_out(net: nn.Module, terms: Mapping[str, Any]) -> None:
+    for path, layer in net.named_modules():
+        if isinstance(layer, HasTerms):
+            sites = {result: f"{path}:{result}" for result in ("out", "h")}
+            layer._terms = {result: terms[site] for result, site in sites.items() if site in terms}
+
+
 class Subject:
-    """Trying other values of ρ through this never touches the model; `store` does."""
+    """Trying another calibration through this never touches the model; `store` does."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model = getattr(model, "_orig_mod", model)
@@ -51,51 +64,66 @@ class Subject:
     def method(self) -> str:
         return "forward" if self.converted is None else self.converted.method
 
-    def rhos(self) -> dict[str, float]:
+    def fit(self) -> Fit:
+        """The present calibration."""
         if self.converted is not None:
-            return dict(self.converted.rho.numbers)
-        return {path: layer.rho.item() for path, layer in self.layers.items()}
+            return Fit(dict(self.converted.rho.numbers), self.converted.rho.terms)
+        return Fit(
+            {path: layer.rho.item() for path, layer in self.layers.items()},
+            {
+                f"{path}:{result}": terms
+                for path, layer in self.model.named_modules()
+                if isinstance(layer, HasTerms)
+                for result, terms in layer._terms.items()
+            },
+        )
 
-    def store(self, rhos: Mapping[str, float], everywhere: float | None = None) -> None:
+    def store(self, fit: Fit, default: float | None = None) -> None:
+        """Sites that `fit` leaves out keep their ρ, unless `default` is given."""
         if self.converted is not None:
-            if everywhere is not None:
-                self.converted.rho.reset(everywhere)
-            for site, rho in rhos.items():
+            if default is not None:
+                self.converted.rho.reset(default)
+            for site, rho in fit.rhos.items():
                 self.converted.rho[site] = rho
+            self.converted.rho.terms, self.converted.rho.misfit = dict(fit.terms), None
             return
-        for path, rho in (
-            rhos if everywhere is None else dict.fromkeys(self.layers, everywhere)
-        ).items():
-            layer = self.layers[path]
+        for path, layer in self.layers.items():
+            if (rho := fit.rhos.get(path, default)) is None:
+                continue
             if isinstance(layer.rho, nn.Parameter):
                 layer.rho.detach().fill_(rho)
             else:
                 layer.rho = rho
+        _hand_out(self.model, fit.terms)
 
     def run(
         self,
         args: tuple,
         kwargs: dict[str, Any],
-        rhos: Mapping[str, Rho] | None = None,
+        fit: Fit | None = None,
         observer: Observer | None = None,
     ) -> Any:
         args, kwargs = copied((args, kwargs))
         if self.converted is not None:
             if self.method == "sampling":
                 return self.converted._estimate(args, kwargs)
-            rhos = self.converted.rho.numbers if rhos is None else rhos
             options: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
-            return self.converted._estimator.propagate((args, kwargs), rhos, **options)[0]
+            propagate_once = self.converted._estimator.propagate
+            return propagate_once((args, kwargs), *(fit or self.fit()), **options)[0]
         net = plain_copy(self.model)
         propagate(net, True)
+        if fit is not None:
+            _hand_out(net, fit.terms)
         for path, module in net.named_modules():
             holders: Any = module._parameters, module._buffers
             for held in holders:  # autograd cannot save inference tensors
                 held |= {
-                    k: t.clone() for k, t in held.items() if t is not None and t.is_inference()
+                    name: t.clone() if t.is_inference() else t.detach()
+                    for name, t in held.items()
+                    if t is not None
                 }
-            if rhos is not None and path in rhos:
-                module.__dict__["rho"] = rhos[path]
+            if fit is not None and path in fit.rhos:
+                module.__dict__["rho"] = fit.rhos[path]
             if observer is not None:
                 module.register_forward_hook(
                     lambda _, __, output, path=path: observer(path, _as_moments(output))
@@ -120,7 +148,7 @@ class Subject:
         if estimator.is_sampled:
             names = [f"{path or 'top level'} (sampled)" for path in estimator.copy.plan.drawing]
         else:
-            met = estimator.propagate(copied((args, kwargs)), self.converted.rho.numbers)[1].sources
+            met = estimator.propagate(copied((args, kwargs)), *self.fit())[1].sources
             names = [
                 f"{source.path or 'top level'} ({source.kind})"
                 for source in met
@@ -130,11 +158,6 @@ class Subject:
 
     def left_out(self) -> list[str]:
         return [] if self.converted is None else list(self.converted._estimator.copy.plan.left_out)
-
-    def outputs(
-        self, args: tuple, kwargs: dict[str, Any], rhos: Mapping[str, Rho]
-    ) -> list[Moments]:
-        return moments_in(self.run(args, kwargs, rhos))
 
 
 def layer_moments(

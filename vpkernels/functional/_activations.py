@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.reference import smooth
-from .._backends.reference.activations import normal_cdf, normal_pdf, poison, two_point
+from .._backends.reference.activations import poison, two_point
+from .._backends.reference.normal import normal_cdf, normal_pdf
 from .._backends.reference.smooth import Elementwise
 from .._compat import is_transformed
 from .._moments import Moments, Pair, from_op, widen
 from .._ops.activation import activate
 from .._ops.dispatch import is_direct
-from .._options import CUBATURE, EXACT, RELU, TAYLOR, Activation, Approx, activation_for
+from .._options import CUBATURE, EXACT, GELU, RELU, SILU, TAYLOR, Activation, Approx, activation_for
 from ._checks import Value, pair
 
 _Exact = Callable[[Tensor, Tensor], Pair]
@@ -40,15 +41,21 @@ def _relu(m: Tensor, v: Tensor) -> Pair:
     return activate(m, v, Activation(RELU, EXACT, 0.0))
 
 
-def _apply(x: Value, approx: Approx, f: Elementwise, slope: Elementwise, exact: _Exact) -> Moments:
+def _roughly(x: Value, approx: Approx, f: Elementwise, slope: Elementwise) -> Moments:
     mean, v = pair(x)
-    m, kind = poison(widen(mean), v), activation_for(None, approx).approx
-    if kind == TAYLOR:
+    m = poison(widen(mean), v)
+    if approx == "taylor":
         m, v = f(m), torch.where(m.isnan(), m, slope(m).square() * v)
-    elif kind == CUBATURE:
-        m, v = two_point(f, m, v)
     else:
-        m, v = exact(m, v)
+        m, v = two_point(f, m, v)
+    return Moments(m.to(mean.dtype), v)
+
+
+def _apply(x: Value, approx: Approx, f: Elementwise, slope: Elementwise, exact: _Exact) -> Moments:
+    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
+        return _roughly(x, approx, f, slope)
+    mean, v = pair(x)
+    m, v = exact(poison(widen(mean), v), v)
     return Moments(m.to(mean.dtype), v)
 
 
@@ -125,19 +132,21 @@ def gelu(x: Value, approximate: str = "none", *, approx: Approx = "exact") -> Mo
     def f(m: Tensor) -> Tensor:
         return F.gelu(m, approximate=approximate)
 
-    def exact(m: Tensor, v: Tensor) -> Pair:
-        mean, var, _ = smooth.gelu(m, v)
-        # The tanh form is within 5e-4 of GELU; this keeps it exact for a certain input.
-        return (mean if approximate == "none" else mean + (f(m) - F.gelu(m))), var
-
-    return _apply(x, approx, f, lambda m: normal_cdf(m) + m * normal_pdf(m), exact)
+    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
+        return _roughly(x, approx, f, lambda m: normal_cdf(m) + m * normal_pdf(m))
+    m, v = pair(x)
+    mean, var = activate(m, v, Activation(GELU, EXACT, 0.0))
+    # The tanh form is within 5e-4 of GELU; this keeps it exact for a certain input.
+    return Moments(mean if approximate == "none" else mean + (f(m) - F.gelu(m)), var)
 
 
 def silu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
     def slope(m: Tensor) -> Tensor:
         return torch.sigmoid(m) * (1 + m * torch.sigmoid(-m))
 
-    return _apply(x, approx, F.silu, slope, _quadrature(F.silu, (0.0,), 1.0))
+    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
+        return _roughly(x, approx, F.silu, slope)
+    return from_op(activate(*pair(x), Activation(SILU, EXACT, 0.0)))
 
 
 def elu(

@@ -1,6 +1,7 @@
 """Linear layers and convolutions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from .._moments import Moments, from_op, var_dtype, widen
 from .._ops import linear as ops
 from .._options import Approx, activation_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, unpack
+from ._windows import per_axis
 
 Sizes = int | Sequence[int]
 
@@ -66,6 +68,21 @@ def linear(
         mean, var, dropout = mean * 0, None if var is None else var * 0, 0.0
     options = checked_rho(rho, mean), dropout, activation_for(activation, approx)
     return from_op(ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
+
+
+def keeps_positions(kernel: Sequence[int], options: Mapping[str, Any]) -> bool:
+    """Whether a convolution with these of torch's options centres each output on an input."""
+    stride, dilation = options.get("stride", 1), options.get("dilation", 1)
+    padding = options.get("padding", 0)
+    if padding == "same":
+        return True
+    sizes = [
+        per_axis(0 if v == "valid" else v, len(kernel), "") for v in (stride, padding, dilation)
+    ]
+    is_centred = [
+        s == 1 and 2 * p == d * (k - 1) for k, s, p, d in zip(kernel, *sizes, strict=True)
+    ]
+    return all(is_centred) and not any(per_axis(options.get("output_padding", 0), len(kernel), ""))
 
 
 def _convolve(

@@ -10,7 +10,9 @@ from .. import functional as vf
 from .._backends.reference.affine import Rho
 from .._moments import Moments
 from .._options import Approx, activation_for
-from ..functional._checks import Value, fraction
+from ..functional._affine import keeps_positions
+from ..functional._channels import Step
+from ..functional._checks import Value, fraction, pair
 from ..functional._recurrent import rearranged
 from ._base import HasRho, Switchable
 from ._noise import sample_dropout
@@ -45,6 +47,10 @@ class Linear(Switchable, HasRho, nn.Linear):
         if dropout is None and not noise and not isinstance(x, Moments):
             out = F.linear(x, self.weight, self.bias)
             return out if self.activation is None else _PLAIN_ACTIVATIONS[self.activation](out)
+        if self._terms:
+            x = vf.dropout(x, dropout or 0.0)
+            y = self._corrected(Step(vf.linear(x, self.weight, self.bias, **noise), -1, x))
+            return getattr(vf, self.activation)(y, approx=self.approx) if self.activation else y
         return vf.linear(
             x,
             self.weight,
@@ -70,7 +76,18 @@ class WithRho(HasRho):
         self._set_rho(rho)
 
 
-class _Conv(WithRho):
+class _Convolution(WithRho):
+    def _convolve(self: Any, name: str, x: Value, options: dict[str, Any], **noise: Any) -> Moments:
+        name, rho = f"{name}{len(self.kernel_size)}d", 0.0 if self._terms else self.rho
+        options |= {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
+        y = getattr(vf, name)(x, self.weight, self.bias, rho=rho, **options, **noise)
+        if not self._terms:
+            return y
+        given = Moments(*pair(x)) if keeps_positions(self.kernel_size, options) else None
+        return self._corrected(Step(y, -1 - len(self.kernel_size), given))
+
+
+class _Conv(_Convolution):
     def _weight_noise(self) -> dict[str, Any]:
         return {}
 
@@ -81,12 +98,10 @@ class _Conv(WithRho):
         if self.padding_mode != "zeros":
             pads, padding = self._reversed_padding_repeated_twice, 0
             input = rearranged(input, lambda t: F.pad(t, pads, self.padding_mode))
-        convolution = (vf.conv1d, vf.conv2d, vf.conv3d)[len(self.kernel_size) - 1]
-        options = self.stride, padding, self.dilation, self.groups
-        return convolution(input, self.weight, self.bias, *options, rho=self.rho, **noise)
+        return self._convolve("conv", input, {"padding": padding}, **noise)
 
 
-class _ConvTranspose(WithRho):
+class _ConvTranspose(_Convolution):
     def forward(self: Any, input: Value, output_size: list[int] | None = None) -> Any:
         if not isinstance(input, Moments):
             return super().forward(input, output_size)
@@ -100,9 +115,8 @@ class _ConvTranspose(WithRho):
             dims,
             self.dilation,
         )
-        convolution = (vf.conv_transpose1d, vf.conv_transpose2d, vf.conv_transpose3d)[dims - 1]
-        options = self.stride, self.padding, extra, self.groups, self.dilation
-        return convolution(input, self.weight, self.bias, *options, rho=self.rho)
+        options = {"padding": self.padding, "output_padding": extra}
+        return self._convolve("conv_transpose", input, options)
 
 
 class Conv1d(_Conv, nn.Conv1d):

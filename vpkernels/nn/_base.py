@@ -1,12 +1,15 @@
 """What the layers share: the propagation switch and the saved ρ."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._backends.reference.affine import Rho
+from .._moments import Moments
 from .._ops.rho import hand_over
+from ..functional._channels import Step, following, loaded_terms, saved_terms
 from ..functional._checks import fraction
 
 
@@ -51,7 +54,33 @@ def stored_rho(value: Rho, name: str = "rho") -> Tensor:
         return torch.tensor(fraction(value, name), dtype=torch.float64, device="cpu")
 
 
-class HasRho(nn.Module):
+class HasTerms(nn.Module):
+    """A layer that `calibrate(..., per="channel")` corrects. It saves what was fitted."""
+
+    _terms: Mapping[str, Any] = {}  # by the result that they are for; replaced, never changed
+
+    def _corrected(self, step: Step, result: str = "out") -> Moments:
+        return self._terms[result].applied_to(step) if result in self._terms else step.y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._terms:
+            self._terms = following(self._terms, fn)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(saved_terms(self._terms, prefix + "channels."))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        terms = loaded_terms(state_dict, prefix + "channels.")
+        if terms or self._terms:  # those that were there are for other weights
+            self._terms = terms
+        for key in saved_terms(terms, prefix + "channels."):
+            del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class HasRho(HasTerms):
     """Saves `rho` as one more key, which a checkpoint of the torch layer may lack.
 
     Assign a number, or an `nn.Parameter` to learn it.

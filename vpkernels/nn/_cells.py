@@ -9,6 +9,7 @@ from .. import functional as vf
 from .._backends.reference.affine import Rho
 from .._moments import Moments
 from .._options import GRU, Approx, activation_for
+from ..functional._channels import Step
 from ..functional._checks import Value, fraction
 from ..functional._recurrent import lstm_state
 from ._base import HasRho, Switchable
@@ -57,7 +58,7 @@ class _Cell(RecurrentOptions):
             self.weight_hh,
             self.bias_ih,
             self.bias_hh,
-            rho=self.rho,
+            rho=0.0 if self._terms else self.rho,
             input_dropout=(noisy and self.input_dropout) or 0.0,
             recurrent_dropout=(noisy and self.recurrent_dropout) or 0.0,
             approx=self.approx,
@@ -72,7 +73,8 @@ class LSTMCell(_Cell, nn.LSTMCell):
             hx = None if h is None else (sample_dropout(h, self.recurrent_dropout, True), c)  # type: ignore[assignment]
         noisy = self._propagates and self._has_own_dropout
         if noisy or any(isinstance(value, Moments) for value in (input, h, c)):
-            return self._on_moments(vf.lstm_cell, input, hx, noisy)
+            h, c = self._on_moments(vf.lstm_cell, input, hx, noisy)
+            return self._corrected(Step(h, -1)), c  # type: ignore[arg-type]
         return super().forward(input, hx)  # type: ignore[arg-type]
 
 
@@ -81,7 +83,8 @@ class GRUCell(_Cell, nn.GRUCell):
         noisy = self._propagates and self._has_own_dropout
         if noisy or isinstance(input, Moments) or isinstance(hx, Moments):
             # Dropout is propagated even in train(): the update also needs h without its mask.
-            return self._on_moments(vf.gru_cell, input, hx, noisy or self.training)
+            h = self._on_moments(vf.gru_cell, input, hx, noisy or self.training)
+            return self._corrected(Step(h, -1))
         input = sample_dropout(input, self.input_dropout, self.training)
         if hx is None or not (self.training and self.recurrent_dropout):
             return super().forward(input, hx)

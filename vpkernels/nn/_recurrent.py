@@ -10,6 +10,7 @@ from .. import _options
 from .._backends.reference.affine import Rho
 from .._moments import Moments
 from .._options import Approx
+from ..functional._channels import Step
 from ..functional._recurrent import lstm_state, rearranged
 from ._cells import RecurrentOptions
 from ._stack import (
@@ -68,6 +69,7 @@ class Recurrent(RecurrentOptions):
     bidirectional: bool
     proj_size: int
     _flat_weights_names: list[str]
+    h_samples: int | None = None
 
     def __init__(
         self,
@@ -76,6 +78,7 @@ class Recurrent(RecurrentOptions):
         input_dropout: float | None = None,
         recurrent_dropout: float | None = None,
         tied: bool = True,
+        h_samples: int | None = None,
         approx: Approx = "exact",
         **kwargs: Any,
     ) -> None:
@@ -86,7 +89,9 @@ class Recurrent(RecurrentOptions):
         for name, parameter in twin.named_parameters():
             self.register_parameter(name, parameter)
         self._set_options(rho, input_dropout, recurrent_dropout, approx)
-        self.tied = tied
+        if h_samples is not None and (not isinstance(h_samples, int) or h_samples < 2):
+            raise ValueError(f"h_samples must be an integer of at least 2, got {h_samples!r}")
+        self.tied, self.h_samples = tied, h_samples
         # Whether Moments come out depends on an option being given, never on its value.
         self._dropout_given = "dropout" in kwargs or len(args) > (6 if self._twin is nn.RNN else 5)
 
@@ -115,13 +120,16 @@ class Recurrent(RecurrentOptions):
         weights = group_weights(self._flat_weights, self.num_layers * directions, self.bias)
         dropouts = self.dropout, self.input_dropout, self.recurrent_dropout
         between, on_input, on_h = [p if noisy and p else 0.0 for p in dropouts]
-        return Stack(CELLS[self.mode], weights, directions, between, on_input, on_h, self.tied)
+        noise = between, on_input, on_h
+        return Stack(CELLS[self.mode], weights, directions, *noise, self.tied, self.h_samples)
 
     def _run(self, x: Packed) -> Result:
         stack = self._stack(noisy=self.training or self._propagation_on)
         is_source = self._propagates and (self._has_own_dropout or self._dropout_given)
         if is_source or any(isinstance(value, Moments) for value in (x.data, x.h, x.c)):
-            return propagate_stack(stack, x, lambda _: self.rho, self.approx)
+            rho = 0.0 if self._terms else self.rho
+            out, h, c = propagate_stack(stack, x, lambda _: rho, self.approx)
+            return self._corrected(Step(out, -1)), self._corrected(Step(h, -1), "h"), c
         if stack.input_dropout or stack.recurrent_dropout:
             return sample_stack(stack, x)
         return certain_stack(stack, x, self.training)

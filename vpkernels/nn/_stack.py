@@ -2,6 +2,7 @@
 by sampling masks that last a whole sequence, or by torch's own kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from .._backends.reference.affine import Rho
 from .._moments import Moments
 from .._options import GATE_COUNTS, GRU, LSTM, RNN_RELU, RNN_TANH, Approx
 from ..functional._recurrent import Weights, rearranged, recurrent_layer
+from ._refinement import refined_layer
 
 TORCH_KERNELS = {
     LSTM: torch.lstm,
@@ -29,6 +31,7 @@ class Stack(NamedTuple):
     input_dropout: float = 0.0
     recurrent_dropout: float = 0.0
     tied: bool = True
+    h_samples: int | None = None  # propagate each step from this many draws of h
 
 
 class Packed(NamedTuple):
@@ -72,7 +75,8 @@ def propagate_stack(
         for index in range(first, first + stack.directions):
             weights = stack.weights[index]
             h, c = [None if s is None else _layer_of(s, index) for s in (x.h, x.c)]
-            out, h, c = recurrent_layer(
+            run = partial(refined_layer, stack.h_samples) if stack.h_samples else recurrent_layer
+            out, h, c = run(
                 stack.cell,
                 data,
                 x.batch,

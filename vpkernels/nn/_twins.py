@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from .. import functional as vf
 from .._moments import Moments
 from .._options import Approx, activation_for
+from ..functional._channels import Step
 from ..functional._checks import Value
 from ..functional._cubature import checked_order
 from ._affine import WithRho
+from ._base import HasTerms
 
 _STATISTICS = "running_mean running_var weight bias"
 _MAX_WINDOW = "kernel_size stride padding dilation ceil_mode return_indices"
@@ -50,6 +52,17 @@ class _Approximated(_Twin):
 class _Averaging(WithRho, _Twin):
     def _options(self) -> dict[str, Any]:
         return {"rho": self.rho}
+
+    def forward(self, input: Value) -> Any:
+        y = super().forward(input)
+        return self._corrected(Step(y)) if isinstance(y, Moments) else y
+
+
+class _Norm(HasTerms, _Twin):
+    def forward(self, input: Value) -> Any:
+        y = super().forward(input)
+        axis = -1 if isinstance(self, nn.LayerNorm) else 1 - len(y.shape)
+        return self._corrected(Step(y, axis)) if isinstance(y, Moments) else y
 
 
 class _Softmax(_Approximated):
@@ -260,13 +273,13 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 
 
 class LayerNorm(
-    _Twin, nn.LayerNorm, function=vf.layer_norm, arguments="normalized_shape weight bias eps"
+    _Norm, nn.LayerNorm, function=vf.layer_norm, arguments="normalized_shape weight bias eps"
 ):
     pass
 
 
 class GroupNorm(
-    _Twin, nn.GroupNorm, function=vf.group_norm, arguments="num_groups weight bias eps"
+    _Norm, nn.GroupNorm, function=vf.group_norm, arguments="num_groups weight bias eps"
 ):
     pass
 

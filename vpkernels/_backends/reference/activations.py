@@ -10,9 +10,21 @@ import torch
 from torch import Tensor
 
 from ..._moments import Pair, root, widen
-from ..._options import CUBATURE, IDENTITY, PROBIT, RELU, SIGMOID, TANH, TAYLOR, Activation
+from ..._options import (
+    CUBATURE,
+    GELU,
+    IDENTITY,
+    PROBIT,
+    RELU,
+    SIGMOID,
+    SILU,
+    TANH,
+    TAYLOR,
+    Activation,
+)
+from . import smooth
+from .normal import MIXTURE, normal_cdf, normal_tail
 
-_TAIL_CAP = 12.0
 _LARGEST = 1e37  # tanh doubles its argument, which may overflow
 # Six-point Gauss–Hermite, as (node², weight) for each pair of nodes.
 _HERMITE = (
@@ -20,33 +32,6 @@ _HERMITE = (
     (3.5689854970442, 0.0886157460419),
     (11.0506874845765, 0.0025557844021),
 )
-# (weight in σ, weight in σ², centre, variance), from bench/studies/fit_sigmoid_mixture.py.
-_MIXTURE = (
-    (0.0825784331, 1.17569203e-05, 0.0, 9.30133965),
-    (0.26998083, 0.500206607, 0.562985451, 1.18132545),
-    (0.26998083, 2.53446974e-07, -0.562985451, 1.18132545),
-    (0.188729954, 0.497604905, 1.39280861, 2.59808934),
-    (0.188729954, 0.00217647708, -1.39280861, 2.59808934),
-)
-
-
-def normal_cdf(z: Tensor) -> Tensor:
-    if torch.onnx.is_in_onnx_export():  # ONNX has erf only, which loses the far tail
-        return 0.5 + 0.5 * torch.erf(z * math.sqrt(0.5))
-    return 0.5 * torch.erfc(z * -math.sqrt(0.5))
-
-
-def normal_pdf(z: Tensor) -> Tensor:
-    return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-
-
-def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """a = distance / std, Q = Φ(−a) and g = φ(a) − a Q. Beyond the cap Q and g are 0."""
-    beyond = distance >= _TAIL_CAP * std
-    a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
-    mass = normal_cdf(-a)
-    excess = (normal_pdf(a) - a * mass).clamp_min(0)
-    return a, torch.where(beyond, 0.0, mass), torch.where(beyond, 0.0, excess)
 
 
 def _relu(m: Tensor, v: Tensor) -> Pair:
@@ -78,7 +63,7 @@ def _sigmoid_narrow(m: Tensor, v: Tensor) -> Pair:
 def _sigmoid_wide(m: Tensor, v: Tensor) -> Pair:
     left = torch.where(m > 0, -m, m)
     mean = second = torch.zeros_like(v)
-    for in_mean, in_square, centre, width in _MIXTURE:
+    for in_mean, in_square, centre, width in MIXTURE:
         cdf = normal_cdf((left - centre) * torch.rsqrt(width + v))
         mean, second = mean + in_mean * cdf, second + in_square * cdf
     far = left + 2.5 * v < -5  # there σ(x) ≈ eˣ
@@ -129,6 +114,8 @@ def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
         m, v = 2 * m - 1, 4 * v
     elif function == SIGMOID:
         m, v = _sigmoid(m, var, approx, probit_scale)
+    elif function in (GELU, SILU):
+        m, v = (smooth.gelu if function == GELU else smooth.silu)(m, var)
     else:
         raise ValueError(f"there is no activation number {function}")
     return m.to(mean.dtype), v

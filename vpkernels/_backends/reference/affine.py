@@ -49,7 +49,11 @@ def without_autocast(like: Tensor) -> AbstractContextManager:
 
 
 def std_of(var: Tensor) -> Tensor:
-    return root(var) if var.requires_grad else var.sqrt()
+    if var.requires_grad:
+        return root(var)
+    # MKL's square root takes ten times as long over zeros, of which a ReLU leaves many.
+    is_slow = not torch.compiler.is_compiling() and var.is_cpu and var.numel() > 2048
+    return var.rsqrt().reciprocal_() if is_slow else var.sqrt()
 
 
 def checked_variance(var: Tensor) -> Tensor:

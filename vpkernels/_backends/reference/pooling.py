@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._moments import Pair, root, widen
-from .activations import normal_tail, poison
+from .activations import poison
+from .normal import normal_tail
 
 _PADDING = -1e38  # finite, so that two padding taps have a difference
 

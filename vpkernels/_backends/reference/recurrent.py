@@ -63,7 +63,10 @@ def chunks(batch_sizes: list[int], layer: Layer) -> list[tuple[slice, list[int]]
     """Runs of steps whose input products are computed at once: their rows and batch sizes."""
     if len(batch_sizes) == 1:
         return [(slice(None), batch_sizes)]
-    length = max(1, _CHUNK_ELEMENTS // max(1, batch_sizes[0] * layer.w_ih.shape[0]))
+    gates, inputs = layer.w_ih.shape
+    # On the CPU a small layer's planes should stay in cache, and rows beyond this gain it nothing.
+    rows = min(_CHUNK_ELEMENTS // gates, max(4 * inputs, 256) if layer.w_ih.is_cpu else 1 << 31)
+    length = max(1, rows // max(1, batch_sizes[0]))
     runs, row = [], 0
     for first in range(0, len(batch_sizes), length):
         sizes = batch_sizes[first : first + length]

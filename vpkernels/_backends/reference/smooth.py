@@ -1,4 +1,4 @@
-"""Gaussian moments of the activations that have no kernel: closed forms and quadrature."""
+"""Gaussian moments of the activations beyond ReLU and sigmoid: closed forms and quadrature."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._moments import Pair, root
-from .activations import normal_cdf, normal_pdf
+from .normal import MIXTURE, normal_cdf, normal_pdf
 
 Elementwise = Callable[[Tensor], Tensor]
 Nodes = list[tuple[float, float]]
@@ -87,8 +87,8 @@ def quadrature(
     return torch.lerp(f(m), mean, share), var * share
 
 
-def gelu(m: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, variance and mean slope of x Φ(x), by Stein's lemma.
+def gelu(m: Tensor, v: Tensor) -> Pair:
+    """x Φ(x), by Stein's lemma.
 
     Var Φ(x) is a bivariate normal probability, here a three-point integral over an angle.
     """
@@ -110,7 +110,36 @@ def gelu(m: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         * (near * (2 * inner_cdf - cdf) + v * k * (a * normal_pdf(inner) - h * inner_cdf))
         - shift * shift
     )
-    return m * cdf + shift, var.clamp_min(0), cdf + h * pdf * k * k
+    return m * cdf + shift, var.clamp_min(0)
+
+
+def silu(m: Tensor, v: Tensor) -> Pair:
+    """x σ(x): Gauss–Hermite below s = 1, and from there Stein's lemma on the mixtures for σ and σ².
+
+    It is worked out at −|m|, where nothing cancels against m², since f(x) = x + f(−x).
+    """
+    is_right = m > 0
+    left, rise = torch.where(is_right, -m, m).clamp_min(-1e15), torch.relu(m)
+
+    def mirrored(x: Tensor) -> Tensor:  # less m, at m − (x − left) where m > 0
+        return x * torch.sigmoid(x) - torch.where(is_right, x - near, 0)
+
+    # Differences drown in rounding below this variance; the result there is proportional to it.
+    near, probed = left.clamp_min(-60), v.clamp(torch.finfo(m.dtype).eps ** 0.58, 1)
+    mean, var = gauss_hermite(mirrored, near, probed)
+    share = v.clamp_max(1) / probed
+    narrow = torch.lerp(mirrored(near), mean, share), var * share
+    mean = slope = second = torch.zeros_like(v)
+    for in_mean, in_square, centre, width in MIXTURE:
+        k = torch.rsqrt(width + v)
+        z = ((left - centre) * k).clamp_min(-13)
+        cdf, density = normal_cdf(z) * (z > -12), k * normal_pdf(z) * (z > -12)
+        bend = v * (z * k * density)
+        mean = mean + in_mean * (left * cdf + v * density)
+        slope = slope + in_mean * (cdf + left * density - bend)
+        second = second + in_square * (left * (left * cdf + 2 * v * density) + v * (cdf - bend))
+    var = (second - mean * mean + torch.where(is_right, v * (1 - 2 * slope), 0)).clamp_min(0)
+    return rise + torch.where(v >= 1, mean, narrow[0]), torch.where(v >= 1, var, narrow[1])
 
 
 def exp(m: Tensor, v: Tensor) -> Pair:

@@ -1,5 +1,5 @@
-"""Activations, max pooling and dropout. In every kernel the grid is flat, offsets are 64-bit,
-arguments are named as the problem's fields, and an absent tensor is None."""
+"""Activations, max pooling, a calibration's terms and dropout. In every kernel the grid is flat,
+offsets are 64-bit, arguments are named as the problem's fields, and an absent tensor is None."""
 
 import triton
 import triton.language as tl
@@ -75,6 +75,32 @@ def max_pool(
         best, best_var = tl.where(tap > 0, both[0], m), tl.where(tap > 0, both[1], v)
     tl.store(out_mean + at, best, inside)
     tl.store(out_var + at, best_var, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "inputs", "outputs"])
+def channels(
+    in_var: tensor, var: tensor, gain: tensor, directions: tensor, spread: tensor, out_var: tensor,
+    rows: tensor, inputs: tensor, outputs: tensor, positions: tensor,
+    DIRECTIONS: constexpr, BLOCK: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """Tiles are (places, channels, directions)."""
+    at = block(tl.program_id(0), BLOCK)[:, None]
+    row, position, each = at // positions, at % positions, tl.arange(0, DIRECTIONS)[None, :]
+    sums = tl.zeros((BLOCK, DIRECTIONS), tl.float32)
+    for first in range(0, inputs, DEPTH):
+        k = first + tl.arange(0, DEPTH)
+        inside = (row < rows) & (k[None, :] < inputs)
+        s = tl.sqrt(load(in_var, (row * inputs + k[None, :]) * positions + position, inside))
+        weights = load(directions, each * inputs + k[:, None], k[:, None] < inputs)
+        sums += tl.sum(s[:, :, None] * weights[None, :, :], 1)
+    for first in range(0, outputs, DEPTH):
+        k = first + tl.arange(0, DEPTH)
+        inside = (row < rows) & (k[None, :] < outputs)
+        where = (row * outputs + k[None, :]) * positions + position
+        weights = load(spread, k[:, None] * DIRECTIONS + each, k[:, None] < outputs)
+        coherent = tl.sum((sums * sums)[:, None, :] * weights[None, :, :], 2)
+        own = load(gain, k, k < outputs)[None, :] * load(var, where, inside)
+        tl.store(out_var + where, own + coherent, inside)
 
 
 @triton.jit

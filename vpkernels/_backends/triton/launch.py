@@ -95,6 +95,7 @@ class TritonBackend(Backend):
             problems.LstmBackwardProblem: self._lstm_backward,
             problems.MaxPoolProblem: self._max_pool,
             problems.DropoutProblem: self._dropout,
+            problems.ChannelsProblem: self._channels,
         }
         return {"fused": elementwise_routes[type(p)]}
 
@@ -104,6 +105,10 @@ class TritonBackend(Backend):
 
     def _max_pool(self, p: problems.MaxPoolProblem) -> None:
         self._run(elementwise.max_pool, _blocks(p.maps * p.outputs, 256), p, BLOCK=256)
+
+    def _channels(self, p: problems.ChannelsProblem) -> None:
+        tile = {"DIRECTIONS": problems.DIRECTIONS, "BLOCK": 32, "DEPTH": 16}
+        self._run(elementwise.channels, _blocks(p.rows * p.positions, 32), p, **tile)
 
     def _dropout(self, p: problems.DropoutProblem) -> None:
         options = {"BLOCK": _BLOCK, "scale": 1 / (1 - p.p), "share": p.p * p.strata}

@@ -8,15 +8,13 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ... import _options
+from .gated import gelu, silu
+from .normal import at_least_zero, choose, normal_tail
 
 IDENTITY, RELU = constexpr(_options.IDENTITY), constexpr(_options.RELU)
 SIGMOID, TANH = constexpr(_options.SIGMOID), constexpr(_options.TANH)
+GELU, SILU = constexpr(_options.GELU), constexpr(_options.SILU)
 PROBIT, TAYLOR = constexpr(_options.PROBIT), constexpr(_options.TAYLOR)
-
-
-@triton.jit
-def _at_least_zero(x: tensor) -> tensor:
-    return tl.where(x < 0, 0.0, x)  # tl.maximum would drop a NaN
 
 
 @triton.jit
@@ -42,24 +40,13 @@ def pull_back(r: tl.tuple, grad: tl.tuple) -> tuple:
 
 
 @triton.jit
-def _normal_tail(distance: tensor, scale: tensor) -> tuple:
-    beyond = distance >= 12 * scale
-    a = tl.where(beyond, 12.0, distance / scale)
-    density = tl.where(beyond, 0.0, tl.exp(-0.5 * a * a - 0.918938533))
-    t = 4 / (4 + a)  # Mills' ratio, from bench/studies/fit_normal_tail.py
-    high = -0.0140241495 + t * (0.230815538 + t * (0.0925580864 - 0.069323769 * t))
-    ratio = t * (0.249647 + t * (0.255323155 + t * (0.20172369 + t * (0.306594105 + t * high))))
-    return a, density, density * ratio
-
-
-@triton.jit
 def _relu_exact(m: tensor, v: tensor) -> tuple:
     s = tl.sqrt(v)
-    a, density, mass = _normal_tail(tl.abs(m), s)
+    a, density, mass = normal_tail(tl.abs(m), s)
     excess = density - a * mass
     active, inactive = tl.where(m > 0, 1 - mass, mass), tl.where(m > 0, mass, 1 - mass)
-    mean = _at_least_zero(m) + s * excess
-    var = v * _at_least_zero(active - excess * (a + excess))
+    mean = at_least_zero(m) + s * excess
+    var = v * at_least_zero(active - excess * (a + excess))
     at_kink = tl.where(s == 0, 0.0, density / s)
     return mean, var, active, 0.5 * at_kink, 2 * (mean * inactive), active - mean * at_kink
 
@@ -68,17 +55,17 @@ def _relu_exact(m: tensor, v: tensor) -> tuple:
 def larger(a: tensor, a_var: tensor, b: tensor, b_var: tensor) -> tuple:
     total, first = a_var + b_var, a > b
     s = tl.sqrt(total)
-    distance, density, mass = _normal_tail(tl.abs(a - b), s)
+    distance, density, mass = normal_tail(tl.abs(a - b), s)
     excess = density - distance * mass
     blend = tl.where(first, a_var, b_var) * (1 - mass) + tl.where(first, b_var, a_var) * mass
-    var = _at_least_zero(blend - total * excess * (distance + excess))
+    var = at_least_zero(blend - total * excess * (distance + excess))
     return tl.where(first, a, b) + s * excess, var
 
 
 @triton.jit
 def _relu_taylor(m: tensor, v: tensor) -> tuple:
-    slope = tl.where(m > 0, 1.0, _at_least_zero(m))
-    return _at_least_zero(m), slope * v, slope, tl.zeros_like(m), tl.zeros_like(m), slope
+    slope = tl.where(m > 0, 1.0, at_least_zero(m))
+    return at_least_zero(m), slope * v, slope, tl.zeros_like(m), tl.zeros_like(m), slope
 
 
 @triton.jit
@@ -148,7 +135,7 @@ def _add_term(
     sums: tl.tuple, m: tensor, v: tensor, first: constexpr, second: constexpr, width: constexpr
 ) -> tuple:
     k = tl.rsqrt(width + v)
-    _, density, mass = _normal_tail(tl.abs(m * k), 1.0)
+    _, density, mass = normal_tail(tl.abs(m * k), 1.0)
     cdf, cdf_m = tl.where(m > 0, 1 - mass, mass), density * k
     cdf_v = -0.5 * cdf_m * m * k * k
     return (
@@ -158,18 +145,6 @@ def _add_term(
         sums[3] + first * cdf_v,
         sums[4] + second * cdf_m,
         sums[5] + second * cdf_v,
-    )
-
-
-@triton.jit
-def _choose(first: tensor, a: tl.tuple, b: tl.tuple) -> tuple:
-    return (
-        tl.where(first, a[0], b[0]),
-        tl.where(first, a[1], b[1]),
-        tl.where(first, a[2], b[2]),
-        tl.where(first, a[3], b[3]),
-        tl.where(first, a[4], b[4]),
-        tl.where(first, a[5], b[5]),
     )
 
 
@@ -184,17 +159,17 @@ def _sigmoid_exact(m: tensor, v: tensor) -> tuple:
     r = _add_term(r, left - 1.39280861, v, 0.188729954, 0.497604905, 2.59808934)
     r = _add_term(r, left + 1.39280861, v, 0.188729954, 0.00217647708, 2.59808934)
     e1, e2 = tl.exp(left + 0.5 * v), tl.exp(2 * (left + v))
-    r = _choose(left + 2.5 * v < -5, (e1, e2, e1, 0.5 * e1, 2 * e2, 2 * e2), r)
+    r = choose(left + 2.5 * v < -5, (e1, e2, e1, 0.5 * e1, 2 * e2, 2 * e2), r)
     sign = tl.where(m > 0, -1.0, 1.0)
     wide = (
         tl.where(m > 0, 1 - r[0], r[0]),
-        _at_least_zero(r[1] - r[0] * r[0]),
+        at_least_zero(r[1] - r[0] * r[0]),
         r[2],
         sign * r[3],
         sign * (r[4] - 2 * r[0] * r[2]),
         r[5] - 2 * r[0] * r[3],
     )
-    return _choose(v >= 1, wide, _sigmoid_narrow(m, v))
+    return choose(v >= 1, wide, _sigmoid_narrow(m, v))
 
 
 @triton.jit
@@ -214,11 +189,15 @@ def scaled_sigmoid(m: tensor, v: tensor, k: tensor, c: tensor, APPROX: constexpr
 
 @triton.jit
 def respond(m: tensor, v: tensor, c: tensor, FUNCTION: constexpr, APPROX: constexpr) -> tuple:
-    tl.static_assert(RELU <= FUNCTION and FUNCTION <= TANH, "there is no such activation")
+    tl.static_assert(RELU <= FUNCTION and FUNCTION <= SILU, "there is no such activation")
     if FUNCTION == SIGMOID:
         r = scaled_sigmoid(m, v, 1.0, c, APPROX)
     elif FUNCTION == TANH:
         r = scaled_sigmoid(m, v, 2.0, c, APPROX)
+    elif FUNCTION == GELU:
+        r = gelu(tl.where(v >= 0, m, float("nan")), v)
+    elif FUNCTION == SILU:
+        r = silu(tl.where(v >= 0, m, float("nan")), v)
     elif APPROX == TAYLOR:
         r = _relu_taylor(tl.where(v >= 0, m, float("nan")), v)
     else:

@@ -53,11 +53,14 @@ class Scope:
             if not name.startswith("weight_ih") and name != "weight_log_var"  # joined with another
         }
 
-    def site(self, op: str, weight: Any = None) -> str:
+    def weight_site(self, weight: Any) -> str | None:
         for name, site in self.weight_sites.items():
             if self.module._parameters.get(name) is weight:
                 return site
-        return self.op_sites[op]
+        return None
+
+    def site(self, op: str, weight: Any = None) -> str:
+        return self.weight_site(weight) or self.op_sites[op]
 
     def is_on(self, training: bool) -> bool:
         return training if self.dropout is None else self.dropout

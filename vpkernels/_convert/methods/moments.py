@@ -19,6 +19,9 @@ from ..noise.source import Distribution, Source
 
 
 class Payload:
+    heads: tuple = ()  # the forward method's record of the affine maps that it comes from
+    softmax: Any = None  # if it is the result of one, a record of that
+
     def __init__(self, source: Any, dropout: float = 0.0, owner: Any = None) -> None:
         """Dropout of `source` stays pending, so that a linear layer can fuse it."""
         self.source, self.dropout, self.owner = source, dropout, owner
@@ -72,8 +75,11 @@ class MomentMethod(Method):
     def open(self, x: Any) -> Any:
         if isinstance(x, Uncertain):
             return x.payload(self).settled()
-        if self.keeps_graph and isinstance(x, Tensor) and x.is_inference():
-            return x.clone()  # autograd cannot save the original
+        if self.keeps_graph and isinstance(x, Tensor):
+            if x.is_inference():
+                return x.clone()  # autograd cannot save the original
+            if isinstance(x, torch.nn.Parameter):  # the graph is for a calibration's gradients
+                return x.detach()
         return x
 
     def close(self, y: Any) -> Any:
@@ -102,6 +108,9 @@ class MomentMethod(Method):
     def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
         options = {} if op is None else {"rho": self.rho(op, operands[-1])}
         return self.close(formula(*map_leaves(self.open, operands), **options))
+
+    def linearised(self, formula: OnMoments, axis: int | None, *operands: Any) -> Uncertain:
+        return self.close(formula(*map_leaves(self.open, operands)))
 
     def pointwise(self, formula: OnMoments, x: Uncertain) -> Uncertain:
         approx = self.context.approx()

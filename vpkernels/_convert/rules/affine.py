@@ -21,6 +21,15 @@ from .table import named, rule
 LINEAR = Layer(lambda *args, **kwargs: vf.linear(*args, **kwargs), F.linear, "matmul")
 
 
+def _times_matrix(
+    x: Any, weight: Tensor, _: None, rho: Any = 0.0, dropout: float = 0.0, **__: None
+) -> Moments:
+    return vf.matmul(vf.dropout(x, dropout), weight, rho=rho)
+
+
+TIMES_MATRIX = Layer(_times_matrix, lambda x, weight, _: x @ weight, "matmul", None, True)
+
+
 @rule(F.linear)
 def _linear(method: Method, input: Any, weight: Any, bias: Any = None) -> Uncertain:
     return method.affine(LINEAR, input, weight, bias)
@@ -28,6 +37,9 @@ def _linear(method: Method, input: Any, weight: Any, bias: Any = None) -> Uncert
 
 def _convolution(name: str) -> None:
     ours, twin = getattr(vf, name), getattr(F, name)
+    order = "stride padding " + (
+        "output_padding groups dilation" if "transpose" in name else "dilation groups"
+    )
 
     @rule(twin)
     def apply(
@@ -37,6 +49,8 @@ def _convolution(name: str) -> None:
             lambda *tensors, **options: ours(*tensors, *args, **kwargs, **options),
             lambda *tensors: twin(*tensors, *args, **kwargs),
             "conv",
+            {**dict(zip(order.split(), args, strict=False)), **kwargs},
+            "transpose" in name,
         )
         return method.affine(layer, input, weight, bias)
 
@@ -111,14 +125,20 @@ def _max(method: Method, input: Any, dim: Any = None, keepdim: bool = False) -> 
     return _Largest(_amax(method, input, dim, keepdim), None)
 
 
-def _normalisation(ours: Callable[..., Moments], *targets: Any) -> None:
+def _normalisation(ours: Callable[..., Moments], axis: int | None, *targets: Any) -> None:
+    """`axis` is that of the channels. Batch norm, which is linear, has None."""
+
     @rule(*targets)
     def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
+        def formula(x: Moments, args: tuple, kwargs: dict[str, Any]) -> Moments:
+            return ours(x, *args, **kwargs)
+
         require_certain(args, kwargs)
         try:
-            return method.linear(
-                lambda x, args, kwargs: ours(x, *args, **kwargs), input, args, kwargs
-            )
+            if axis is None:
+                return method.linear(formula, input, args, kwargs)
+            from_end = axis if axis < 0 else axis - len(input.shape)
+            return method.linearised(formula, from_end, input, args, kwargs)
         except ValueError as cause:
             raise method.context.error(f"cannot be converted: {cause}") from None
 
@@ -129,7 +149,7 @@ def _normalize(
 ) -> Uncertain:
     if p != 2 or not isinstance(dim, int):
         raise NoRule("with a norm other than the Euclidean one along one axis")
-    return method.linear(lambda x: unit_length(x, dim, eps), input)
+    return method.linearised(lambda x: unit_length(x, dim, eps), None, input)
 
 
 for _dims in (1, 2, 3):
@@ -140,6 +160,6 @@ for _dims in (1, 2, 3):
     _max_pool(f"max_pool{_dims}d", make_max_pool, _dims)
     _max_pool(f"adaptive_max_pool{_dims}d", make_adaptive_max_pool, _dims)
 _averaging("interpolate", "interpolate")
-for _name in ("batch_norm", "layer_norm", "group_norm", "instance_norm"):
-    _normalisation(getattr(vf, _name), getattr(F, _name))
-_normalisation(rms_norm, F.rms_norm, torch.rms_norm)
+for _name, _axis in dict(batch_norm=None, layer_norm=-1, group_norm=1, instance_norm=1).items():  # noqa: C408
+    _normalisation(getattr(vf, _name), _axis, getattr(F, _name))
+_normalisation(rms_norm, -1, F.rms_norm, torch.rms_norm)

@@ -70,7 +70,7 @@ def _div(method: Method, input: Any, other: Any, *, rounding_mode: str | None = 
     a, b = _numbers(method, input, other)
     if isinstance(b, Uncertain) and getattr(a, "role", None) is Role.EXPONENTIAL:
         # A softmax written out, whose numerator and denominator are anything but independent.
-        out = method.attention(lambda call: call(torch.div, a, b))
+        out = method.attention(lambda call: call(lambda a, b: a * b.reciprocal(), a, b))
         out.role = Role.WEIGHTS
     elif isinstance(b, Uncertain):
         out = method.product(a, _pow(method, b, -1), None)
@@ -99,7 +99,7 @@ def _pow(method: Method, input: Any, exponent: Any) -> Uncertain:
             )
         return power(x, exponent)
 
-    return method.linear(formula, input)
+    return method.linearised(formula, None, input)
 
 
 def _power(name: str, exponent: float) -> None:

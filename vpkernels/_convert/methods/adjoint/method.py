@@ -20,13 +20,13 @@ from ....functional._checks import pair
 from ...intercept.aliases import shares_memory
 from ...intercept.structure import leaves, map_leaves, moments_in
 from ...intercept.value import Uncertain, is_plain
-from ...method import Call, Layer, OnMoments
+from ...method import Call, Layer, OnMoments, Reading
 from ...noise.source import Distribution, Source
 from ...options import Options
 from ..moments import MomentMethod, Payload, noise_moments
 from .gradients import Injection, Noise
 from .linearise import linearised
-from .outputs import Doubt, Outputs
+from .outputs import Doubt, Output, Outputs, Softmax
 from .shared import parameter_use, word_use
 
 
@@ -62,9 +62,9 @@ def _own_node(mean: Tensor) -> Tensor:
 class Adjoint(MomentMethod):
     keeps_graph = True
 
-    def __init__(self, rhos: Mapping[str, Rho], options: Options, full: bool) -> None:
+    def __init__(self, rhos: Mapping[str, Rho], options: Options, reading: Reading | None) -> None:
         super().__init__(rhos)
-        self.options, self.full, self.token = options, full, object()
+        self.options, self.reading, self.token = options, reading, object()
         self.noises: list[Noise] = []
         self.doubts: list[Doubt] = []
         self.dtypes: set[torch.dtype] = set()
@@ -209,6 +209,26 @@ class Adjoint(MomentMethod):
                 self.noises.append(parameter_use(out.mean, payload, layer, values, position))
         return self.close(out)
 
+    def softmax(self, x: Uncertain, dim: int, log: bool) -> Uncertain:
+        """Where it ends the model, `finish` does it again, from the logits' covariance."""
+        logits, squash = self.open(x), torch.log_softmax if log else torch.softmax
+        if logits.mean.dim() and logits.shape[dim] > self.options.max_outputs:
+            # Logits this many mostly move together, which only the linearisation allows for.
+            mean = squash(logits.mean, dim)
+            out = self.close(Moments(mean, logits.var * (1 if log else widen(mean).square())))
+        else:
+            out = super().softmax(x, dim, log)
+        if self.context.approx() == "exact" and logits.mean.dim() > 1:
+            out.payload(self).softmax = Softmax(logits, dim % logits.mean.dim(), squash)
+        return out
+
+    def move(self, move: Callable[..., Any], *operands: Any) -> Any:
+        out, x = super().move(move, *operands), operands[0]
+        is_single = len(operands) == 1 and isinstance(x, Uncertain) and isinstance(out, Uncertain)
+        if is_single and (softmax := x.payload(self).softmax):
+            out.payload(self).softmax = softmax._replace(since=(*softmax.since, move))
+        return out
+
     def attention(self, attend: Callable[[Callable[..., Any]], Any]) -> Any:
         return attend(self._weights)
 
@@ -256,5 +276,10 @@ class Adjoint(MomentMethod):
                 "returns Moments of its own, whose noise the adjoint method cannot see. Use vp.nn "
                 "layers or torch's functions in place of vp.functional"
             )
-        output = map_leaves(lambda y: self.as_moments(y.detach() if is_plain(y) else y), output)
-        return Outputs(self.noises, self.doubts, self.dtypes, self.options).of(output, self.full)
+
+        def opened(y: Any) -> Any:
+            softmax = y.payload(self).softmax if isinstance(y, Uncertain) else None
+            return Output(self.as_moments(y.detach() if is_plain(y) else y), softmax)
+
+        outputs = Outputs(self.noises, self.doubts, self.dtypes, self.options)
+        return outputs.of(output, opened, self.reading)

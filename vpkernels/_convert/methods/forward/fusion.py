@@ -28,7 +28,7 @@ def _linear(method: Any, layer: Any, x: Any, dropout: float, activation: str | N
     operands = [run.current(value) for value in (x, layer.weight, layer.bias)]
     rho = method.rhos[layer.forward.weight_sites["weight"]]
     options = {"rho": rho, "dropout": dropout, "activation": activation, "approx": run.approx()}
-    return method.fused(LINEAR, *operands, **options)
+    return method.mapped(LINEAR, *operands, **options)
 
 
 def run_sequence(method: Any, layers: Sequence[Any], x: Any) -> Any:

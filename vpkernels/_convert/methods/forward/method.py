@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ...._backends.reference.affine import Rho
@@ -10,18 +11,24 @@ from ...._moments import Moments
 from ....functional._recurrent import cell_step
 from ....nn._stack import Packed, Result, Stack, propagate_stack
 from ...intercept.structure import map_leaves
-from ...intercept.value import Role, Uncertain
-from ...method import Call, Layer, OnMoments
+from ...intercept.value import Role, Uncertain, is_plain
+from ...method import Call, Classified, Layer, OnMoments, Reading
 from ...noise.source import Distribution, Source
+from ...rules.affine import TIMES_MATRIX
 from ...rules.table import name_of
 from ..moments import MomentMethod, Payload, noise_moments
 from .fusion import run_sequence
+from .heads import Head, after, alignment, covariance_of, explain, logits_of
 
 
 class Forward(MomentMethod):
-    def __init__(self, rhos: Mapping[str, Rho], keeps_graph: bool = False) -> None:
+    fuses_activations = True
+
+    def __init__(
+        self, rhos: Mapping[str, Rho], keeps_graph: bool = False, reading: Reading | None = None
+    ) -> None:
         super().__init__(rhos)
-        self.keeps_graph = keeps_graph
+        self.keeps_graph, self.reading = keeps_graph, reading
 
     def noise(self, source: Source, x: Any) -> Uncertain:
         opened = self.open(x)
@@ -36,38 +43,105 @@ class Forward(MomentMethod):
         if layer.op == "conv" and isinstance(weight, Uncertain):
             self.context.note(Source("weight", is_shared=True))
         rho = self.rho(layer.op, weight) if isinstance(x, Uncertain) else 0.0
-        return self.fused(layer, x, weight, bias, rho=rho)
+        return self.mapped(layer, x, weight, bias, rho=rho)
 
-    def fused(self, layer: Layer, x: Any, weight: Any, bias: Any, **options: Any) -> Uncertain:
+    def mapped(self, layer: Layer, x: Any, weight: Any, bias: Any, **options: Any) -> Uncertain:
         """A linear layer's kernel also applies the dropout that is pending on x."""
         payload = x.payload(self) if layer.op == "matmul" and isinstance(x, Uncertain) else None
         if payload is not None and payload.dropout:
             more = options.get("dropout", 0.0)
             x, options["dropout"] = payload.source, more + payload.dropout * (1 - more)
-        (weight, weight_var), (bias, bias_var) = [
-            self.open(w) if isinstance(w, Uncertain) else (self.open(w), None)
-            for w in (weight, bias)
-        ]
-        variances = {"weight_var": weight_var, "bias_var": bias_var}
-        return self.close(layer.on_moments(self.open(x), weight, bias, **variances, **options))
+        x, w, b = self.open(x), self.open(weight), self.open(bias)
+        is_gaussian = isinstance(w, Moments) or isinstance(b, Moments)
+        if is_gaussian:
+            (w, options["weight_var"]), (b, options["bias_var"]) = [
+                t if isinstance(t, Moments) else (t, None) for t in (w, b)
+            ]
+        y = self.affine_moments(layer, x, w, b, weight, options)
+        payload = Payload(y)
+        is_grouped = layer.options is not None and layer.options.get("groups", 1) > 1
+        if not (is_gaussian or is_grouped or options.get("activation")):
+            payload.heads = (Head(layer, x, options.get("dropout", 0.0), w, y.var),)
+        return self.context.value(payload, y.mean)
+
+    def affine_moments(
+        self, layer: Layer, x: Any, w: Any, b: Any, owned: Any, options: Any
+    ) -> Moments:
+        """`owned` is the weight as the model has it."""
+        return layer.on_moments(x, w, b, **options)
+
+    def _following(self, out: Any, operands: Sequence[Any], step: Callable[..., Tensor]) -> Any:
+        """`out` is linear in the operands. `step` gives its mean for other means of theirs."""
+        places = [i for i, x in enumerate(operands) if isinstance(x, Uncertain)]
+        heads = [operands[i].payload(self).heads for i in places]
+        if not (heads and all(heads) and isinstance(out, Uncertain)):
+            return out
+        shapes = {i: operands[i].like.shape for i in places}
+        rest = [None if i in shapes else x for i, x in enumerate(operands)]
+
+        def by(place: int) -> Callable[[Tensor], Tensor]:
+            def carried(deviation: Tensor) -> Tensor:
+                zeros = [
+                    deviation.new_zeros(shapes[i]) if i in shapes else x for i, x in enumerate(rest)
+                ]
+                moved = step(*zeros[:place], deviation, *zeros[place + 1 :]).to(deviation.dtype)
+                return (moved - step(*zeros)).nan_to_num(0, 0, 0)  # a masked logit stays masked
+
+            return carried
+
+        out.payload(self).heads = after(heads, [by(place) for place in places])
+        return out
+
+    def move(self, move: Callable[..., Any], *operands: Any) -> Any:
+        is_single = not any(isinstance(x, list | tuple) for x in operands)
+        out = super().move(move, *operands)
+        return self._following(out, operands, move) if is_single else out
+
+    def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
+        are_uncertain = [isinstance(x, Uncertain) for x in operands]
+
+        def step(*means: Any) -> Tensor:
+            pairs = zip(means, are_uncertain, strict=True)
+            given = [Moments(x, torch.zeros_like(x)) if is_own else x for x, is_own in pairs]
+            return formula(*given, **({} if op is None else {"rho": 0.0})).mean
+
+        return self._following(super().linear(formula, *operands, op=op), operands, step)
+
+    def softmax(self, x: Uncertain, dim: int, log: bool) -> Uncertain:
+        heads, logits = x.payload(self).heads, self.open(x)
+        dim = dim % max(logits.mean.dim(), 1)
+        is_plain_rule = self.context.approx() != "exact" or logits.mean.numel() == 0
+        if is_plain_rule or not explain(heads, logits, dim):
+            out = super().softmax(x, dim, log)
+        else:
+            mean, var = logits_of(heads, logits, dim).softmax(log)
+            out = self.close(Moments(mean.to(logits.mean.dtype).contiguous(), var.contiguous()))
+        out.payload(self).softmax = (heads, logits, dim) if log else None
+        return out
 
     def sequence(self, layers: Sequence[Any], x: Any) -> Any:
-        return run_sequence(self, layers, x)
+        return (
+            run_sequence(self, layers, x) if self.fuses_activations else super().sequence(layers, x)
+        )
 
     def product(self, a: Any, b: Any, contraction: Callable[..., Tensor] | None) -> Uncertain:
         both = contraction is not None and isinstance(a, Uncertain) and isinstance(b, Uncertain)
         if both and (a.role is Role.WEIGHTS or b.role is Role.WEIGHTS):
             self._refuse_attention()
-        return super().product(a, b, contraction)
+        if contraction is torch.matmul and is_plain(b) and b.dim() == 2:
+            return self.affine(TIMES_MATRIX, a, b, None)
+        out = super().product(a, b, contraction)
+        is_scaling = contraction is None and isinstance(a, Uncertain) != isinstance(b, Uncertain)
+        return self._following(out, (a, b), lambda a, b: a * b) if is_scaling else out
 
     def attention(self, attend: Callable[[Callable[..., Any]], Any]) -> Any:
         self._refuse_attention()
 
     def _refuse_attention(self) -> NoReturn:
         raise self.context.error(
-            "applies attention to uncertain values. Forward propagation ignores the correlations "
-            "that attention depends on, and its variances would be wrong. "
-            'Use vp.convert(net, method="adjoint"), or method="sampling"'
+            "applies attention to uncertain values, whose correlations one pass knows only from "
+            'a calibration. Run vp.calibrate(model, batches, per="channel"), or use '
+            'vp.convert(net, method="adjoint") or method="sampling"'
         )
 
     def maximum(self, pool: OnMoments, x: Uncertain) -> Uncertain:
@@ -104,4 +178,45 @@ class Forward(MomentMethod):
         )
 
     def finish(self, output: Any) -> Any:
-        return map_leaves(self.as_moments, output)
+        if self.reading is None:
+            return map_leaves(self.as_moments, output)
+        if self.reading.is_covariance:
+            return map_leaves(self._covariance, output)
+        dim = self.reading.class_dim()
+        heads, logits = self._logits(output, dim)
+        draws = logits_of(heads, logits, dim)
+        return Classified(self.as_moments(output), draws, lambda: covariance_of(heads, logits, dim))
+
+    def _logits(self, value: Any, dim: int) -> tuple[Sequence[Head], Moments]:
+        """A log-softmax only shifts its logits, so for a classifier they can stand in for it."""
+        payload = value.payload(self) if isinstance(value, Uncertain) else Payload(None)
+        heads, logits = payload.heads, self.as_moments(value)
+        if payload.softmax and payload.softmax[2] == dim and not self.reading.is_covariance:  # type: ignore[union-attr]
+            heads, logits = payload.softmax[:2]
+        is_known = explain(heads, logits, dim) and (
+            not any(head.since for head in heads) or alignment(heads, dim, logits.var)
+        )
+        if not is_known and logits.shape[dim] > 1 and isinstance(value, Uncertain):
+            self.context.warn(
+                "independent",
+                f"returns values whose axis {dim} is not the channels of a linear layer or "
+                "convolution, so the forward method takes them as independent, which spoils "
+                'probabilities and scores. Check class_dim, or use method="sampling"',
+            )
+        return heads, logits
+
+    def _covariance(self, value: Any) -> Any:
+        if not isinstance(y := self.as_moments(value), Moments):
+            return y
+        if y.mean.dim() < 2:
+            return y.var.reshape(-1, 1, 1)
+        batch_dim = self.reading.batch_dim % y.mean.dim()  # type: ignore[union-attr]
+        others = [axis for axis in range(y.mean.dim()) if axis != batch_dim]
+        long = [axis for axis in others if y.shape[axis] != 1] or others[-1:]
+        if len(long) > 1:
+            raise ValueError(
+                f"an output has shape {tuple(y.shape)}, but the forward method knows covariances "
+                'only within one position: use model.classify(x).covariance, or method="sampling"'
+            )
+        size = y.shape[long[0]]
+        return covariance_of(*self._logits(value, long[0]), long[0]).reshape(-1, size, size)

@@ -1,0 +1,35 @@
+"""The standard normal distribution, and the sigmoid as a mixture of its distribution functions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_TAIL_CAP = 12.0
+# (weight in σ, weight in σ², centre, variance), from bench/studies/fit_sigmoid_mixture.py.
+MIXTURE = (
+    (0.0825784331, 1.17569203e-05, 0.0, 9.30133965),
+    (0.26998083, 0.500206607, 0.562985451, 1.18132545),
+    (0.26998083, 2.53446974e-07, -0.562985451, 1.18132545),
+    (0.188729954, 0.497604905, 1.39280861, 2.59808934),
+    (0.188729954, 0.00217647708, -1.39280861, 2.59808934),
+)
+
+
+def normal_cdf(z: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # ONNX has erf only, which loses the far tail
+        return 0.5 + 0.5 * torch.erf(z * math.sqrt(0.5))
+    return 0.5 * torch.erfc(z * -math.sqrt(0.5))
+
+
+def normal_pdf(z: Tensor) -> Tensor:
+    return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+
+
+def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """a = distance / std, Q = Φ(−a) and g = φ(a) − a Q. Beyond the cap Q and g are 0."""
+    beyond = distance >= _TAIL_CAP * std
+    a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
+    mass = normal_cdf(-a)
+    excess = (normal_pdf(a) - a * mass).clamp_min(0)
+    return a, torch.where(beyond, 0.0, mass), torch.where(beyond, 0.0, excess)

@@ -1,0 +1,152 @@
+"""`model.classify`: class probabilities and their scores, by any method, from one run."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._moments import Moments, widen
+from ..functional._logits import entropies, gaussian_logits, with_other_class
+from .estimator import Estimator
+from .intercept.structure import leaves
+from .method import Reading
+from .noise.draws import copied
+
+
+class Classification:
+    """What `model.classify` returns. K is the number of classes.
+
+    Attributes:
+        logits: Their mean and variance, in the model's own shape.
+        probabilities: The expected softmax, in that shape. For one logit, its expected sigmoid.
+        entropy: Of `probabilities`, in nats, without the class axis.
+        mutual_information: BALD: how much of that entropy is disagreement between samples.
+    """
+
+    def __init__(
+        self,
+        logits: Moments,
+        expectations: tuple[Tensor, Tensor],
+        covariance: Callable[[], Tensor],
+        dim: int,
+        restore: Callable[[Tensor], Tensor],
+    ) -> None:
+        self._all, self._dim, self._covariance = expectations[0], dim, covariance
+        self._is_unbatched = (
+            len(restore(logits.mean).shape) < logits.mean.dim() and logits.shape[dim] > 1
+        )
+        self.logits = logits.rearrange(restore)
+        own = self._all.narrow(dim, 1, 1) if logits.shape[dim] == 1 else self._all
+        self.probabilities = restore(own)
+        scores = entropies(*expectations, dim)
+        self.entropy, self.mutual_information = (s[0] if self._is_unbatched else s for s in scores)
+
+    @functools.cached_property
+    def covariance(self) -> Tensor:
+        """Of the logits at each position, as (*positions, K, K). It is computed when first read."""
+        return self._covariance()[0] if self._is_unbatched else self._covariance()
+
+    def log_likelihood(self, labels: Tensor) -> Tensor:
+        """The log of each label's probability. `labels` has the shape of `entropy`.
+
+        For a text these are the next tokens; torch's `ignore_index`, −100, gives 0.
+        """
+        if labels.shape != self.entropy.shape or labels.is_floating_point():
+            raise ValueError(
+                f"labels must be class indices of shape {tuple(self.entropy.shape)}, "
+                f"got {labels.dtype} of shape {tuple(labels.shape)}"
+            )
+        labels = labels.to(self._all.device, torch.int64)
+        index = torch.where(labels == -100, 0, labels)[None if self._is_unbatched else ...]
+        chosen = self._all.gather(self._dim, index.unsqueeze(self._dim)).view(labels.shape)
+        return torch.where(labels == -100, 0, chosen.log())
+
+    def __repr__(self) -> str:
+        return f"<classification of logits of shape {tuple(self.logits.shape)}>"
+
+
+class _Picker:
+    """Finds the logits in a model's output, and gives them a row axis and a class axis."""
+
+    def __init__(self, class_dim: int | None) -> None:
+        self.class_dim, self.dim = class_dim, 0
+        self.restore: Callable[[Tensor], Tensor] = lambda t: t
+
+    def __call__(self, output: Any) -> Any:
+        named = (
+            output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        )
+        found = [y for y in leaves(output if named is None else named) if y.is_floating_point()]
+        if len(found) != 1:
+            raise ValueError(
+                f"classify needs one floating-point output, or one named logits, but the model has "
+                f"{len(found)}. Choose it with vp.convert(net, outputs=...)"
+            )
+        (logits,), axes = found, len(found[0].shape)
+        if self.class_dim is None:
+            self.dim, self.restore = axes, lambda t: t[..., 0]
+            return logits[..., None]
+        if not -axes <= self.class_dim < axes:
+            raise ValueError(
+                f"class_dim={self.class_dim} is no axis of {tuple(logits.shape)} logits"
+            )
+        if axes > 1:
+            self.dim = self.class_dim % axes
+            return logits
+        if self.class_dim == -1:
+            raise ValueError(
+                f"the logits have shape {tuple(logits.shape)}: pass class_dim=None if each is a "
+                "row's single logit, or class_dim=0 if they are the classes of one input"
+            )
+        self.dim, self.restore = 1, (lambda t: t[0]) if len(logits) > 1 else lambda t: t[..., 0]
+        return logits[None]
+
+
+def _sampled(estimator: Estimator, inputs: Any, pick: _Picker) -> tuple[Any, ...]:
+    seed, kept = estimator.options.seed, copied(inputs)
+    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+
+    def scored(output: Any) -> tuple[Tensor, ...]:
+        logits = pick(output)
+        z = widen(logits)
+        z = torch.cat([torch.zeros_like(z), z], pick.dim) if z.shape[pick.dim] == 1 else z
+        probabilities = z.softmax(pick.dim)
+        return logits, probabilities, torch.special.entr(probabilities).sum(pick.dim)
+
+    def by_position(output: Any) -> Tensor:
+        return pick(output).movedim(pick.dim, -1).flatten(0, -2)
+
+    def covariance() -> Tensor:  # of the same samples, which are not kept
+        if estimator.copy.plan.keeps_state:
+            raise RuntimeError("the model keeps state, so its samples cannot be drawn again")
+        flat = estimator.sample(kept, by_position, 0, seed)[0]
+        return flat.unflatten(0, entropy.shape)
+
+    (logits, probabilities, entropy), run = estimator.sample(inputs, scored, None, seed)
+    return logits, (probabilities.mean, entropy.mean), covariance, run
+
+
+def classify(
+    estimator: Estimator, inputs: Any, calibration: tuple[Any, Any], class_dim: int | None
+) -> tuple[Classification, Any]:
+    pick = _Picker(class_dim)
+    if estimator.is_sampled:
+        logits, expectations, covariance, run = _sampled(estimator, inputs, pick)
+    else:
+        reading = Reading(pick=pick, class_dim=lambda: pick.dim)
+        (logits, draws, covariance), run = estimator.propagate(
+            inputs, *calibration, reading=reading
+        )
+        if logits.shape[pick.dim] == 1:
+            draws = gaussian_logits(with_other_class(logits, pick.dim), pick.dim)
+        expectations = draws.expectations()
+    mean = widen(logits.mean)
+    is_simplex = (mean >= 0).all() & ((mean.sum(pick.dim) - 1).abs() < 0.01).all()
+    if mean.shape[pick.dim] > 1 and mean.numel() and is_simplex:
+        raise ValueError(
+            "the model's outputs are probabilities, but classify needs logits: convert the model "
+            "without its softmax, or with outputs=torch.log"
+        )
+    return Classification(logits, expectations, covariance, pick.dim, pick.restore), run

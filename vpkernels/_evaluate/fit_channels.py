@@ -1,0 +1,176 @@
+"""Calibration per channel: Adam on every site's terms, stopped by rows that are held out."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.problems import DIRECTIONS
+from .._backends.reference.affine import std_of
+from .._convert.intercept.structure import moments_in
+from .._moments import Moments, widen
+from ..functional._channels import Step, Terms
+from .examples import Example, bar, from_every_rank, losses, mean_loss, split, summed
+from .subject import Fit, Subject
+
+_HIDDEN = 32
+_MOST_CHANNELS = 4096  # a vocabulary gets one gain: few inputs cannot fit a term for each word
+_STEPS, _CHECKS, _RATE = 600, 10, 0.1
+_FIRST_RHO = 0.02
+
+
+def _by_channel(values: Tensor, axis: int) -> Tensor:
+    rows = widen(values.detach()).movedim(axis, -1).reshape(-1, values.shape[axis])
+    return rows.float().nan_to_num(0, 0, 0)
+
+
+class _Site:
+    """A site's free parameters, scaled to its first batch so that a step means the same in each."""
+
+    reads_input = True
+
+    def __init__(self) -> None:
+        self.raw: dict[str, Tensor] = {}
+        self.scales: dict[str, Tensor] = {}
+        self.ends: list[Tensor] = []  # to learn whether an output depends on this site directly
+
+    def applied_to(self, step: Step) -> Moments:
+        has_channels = step.axis is not None and step.y.shape[step.axis] <= _MOST_CHANNELS
+        if not self.raw:
+            with torch.no_grad():
+                self._start(step, has_channels)
+        if not has_channels:
+            return step.y
+        self.ends.append(step.y.var.detach().requires_grad_())
+        return Moments(step.y.mean.detach(), self.ends[-1])
+
+    def _start(self, step: Step, has_channels: bool) -> None:
+        new = step.y.var.float().new_zeros
+        self.raw["gain"] = new(step.y.shape[step.axis or -1] if has_channels else ())
+        if step.axis is None or not has_channels:
+            return
+        mean, var = (_by_channel(t, step.axis) for t in step.x or step.y)
+        floor = (0.01 * var.mean()).clamp_min(1e-20)
+        features = torch.stack([mean, (var + floor).log()])
+        spreads = features.var(1, correction=0)
+        self.scales = {"floor": floor, "centres": features.mean(1)}
+        self.scales["widths"] = (spreads + 0.1 * spreads.mean(1, keepdim=True) + 1e-12).sqrt()
+        # Only in images do directions gain enough to pay for their pass over memory.
+        if step.x is not None and step.axis < -2 and var.any():
+            directions = torch.randn(DIRECTIONS, var.shape[1], device="cpu").to(var)
+            directions[0] = 1
+            size = (std_of(var) @ directions.T).square().mean(0).sqrt().clamp_min(1e-20)
+            typical = _by_channel(step.y.var, step.axis).mean(0)
+            self.raw |= {"directions": directions / 3, "spread": new(len(typical), DIRECTIONS)}
+            self.scales |= {"directions": 3 / size[:, None], "spread": 0.02 * typical[:, None]}
+
+    def add_readout(self) -> None:
+        widths, outputs = self.scales["widths"], len(self.raw["gain"])
+        # Adam moves all of a unit's weights at once, so those of many inputs must weigh less.
+        size = max(widths.numel() ** 0.5 / 6, 1.0)
+        first = size * torch.randn(_HIDDEN, *widths.shape, device="cpu").to(widths)
+        self.scales["hidden"] = 1 / (widths * 2 * size * widths.numel() ** 0.5)
+        self.raw["hidden"], self.raw["hidden_bias"] = first, widths.new_zeros(_HIDDEN)
+        self.raw["to_moments"] = widths.new_zeros(2 * outputs, _HIDDEN)
+
+    def terms(self) -> Terms:
+        raw, scales = self.raw, self.scales
+        terms = Terms(raw["gain"].exp())
+        if "directions" in raw:
+            directions, spread = raw["directions"], raw["spread"].exp()
+            terms = Terms(terms.gain, directions * scales["directions"], spread * scales["spread"])
+        if "hidden" not in raw:
+            return terms
+        hidden = raw["hidden"] * scales["hidden"]
+        bias = raw["hidden_bias"] - (hidden * scales["centres"]).sum((1, 2))
+        first = [part.contiguous() for part in hidden.unbind(1)]
+        return Terms(*terms[:3], scales["floor"], *first, bias, raw["to_moments"] / _HIDDEN * 3)
+
+
+class _Sites(Mapping[str, _Site]):
+    """Has whichever site it is asked for."""
+
+    def __init__(self) -> None:
+        self.made: dict[str, _Site] = {}
+
+    def __getitem__(self, site: str) -> _Site:
+        return self.made.setdefault(site, _Site())
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, site in self.made.items() if site.raw)
+
+    def __len__(self) -> int:
+        return max(len(self.made), 1)
+
+
+def _discover(subject: Subject, examples: list[Example]) -> dict[str, _Site]:
+    """The sites on the examples' paths. Those that feed an output directly get a readout."""
+    sites, rhos = _Sites(), dict.fromkeys(subject.fit().rhos, 0.0)
+    for example in examples[:: max(len(examples) // 4, 1)]:
+        outputs = moments_in(subject.run(*example.inputs, Fit(rhos, sites)))
+        total: Any = sum(y.var.sum() for y in outputs if y.var.requires_grad)
+        if isinstance(total, Tensor):
+            total.backward()
+        for site in sites.made.values():
+            if "hidden" not in site.raw and any(end.grad is not None for end in site.ends):
+                site.add_readout()
+            site.ends.clear()
+    merged: dict[str, _Site] = {}
+    for found in from_every_rank({name: sites.made[name] for name in sites})[::-1]:
+        merged |= found
+    return merged
+
+
+def fit_channels(subject: Subject, examples: list[Example], seconds: float, progress: bool) -> Fit:
+    """The best calibration on the held-out rows, of those met on the way."""
+    start, (kept, held) = time.perf_counter(), split(examples)
+    sites, every_rho = _discover(subject, examples), subject.fit().rhos
+    logits = torch.full((len(every_rho),), math.log(_FIRST_RHO), dtype=torch.float64, device="cpu")
+    parameters = [raw.requires_grad_() for site in sites.values() for raw in site.raw.values()]
+    parameters.append(logits.requires_grad_())
+    has_rho = torch.ones_like(logits, dtype=torch.bool)
+
+    def fit() -> Fit:
+        rhos = dict.fromkeys(every_rho, 0.0)
+        rhos |= {site: logits[i].sigmoid() for i, site in enumerate(every_rho) if has_rho[i]}
+        return Fit(rhos, {name: site.terms() for name, site in sites.items()})
+
+    def gradients(step: int) -> None:
+        optimiser.zero_grad()
+        loss = losses(subject, fit(), kept[order[step % len(kept)]]) if kept else torch.zeros(0)
+        if loss.requires_grad:
+            loss.mean().backward(inputs=parameters)
+        flat = [(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
+        if len(from_every_rank(None)) > 1:
+            flat = [summed(grad).to(grad) for grad in flat]
+        for parameter, grad in zip(parameters, flat, strict=True):
+            parameter.grad = grad.nan_to_num_(0, 0, 0)
+
+    optimiser = torch.optim.Adam(parameters, _RATE, betas=(0.9, 0.98), eps=1e-12, foreach=True)
+    order = torch.randperm(len(kept), device="cpu").tolist()
+    best, least, done, checks = Fit({}, {}), math.inf, 0.0, 0
+    with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
+        for step in range(_STEPS):
+            gradients(step)
+            if step == 0:  # most sites are on no path, and a ρ that is not 0 would cost a product
+                has_rho = logits.grad != 0  # type: ignore[assignment]
+            optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 10, 1.0, 2 * (1 - done))
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimiser.step()
+            done = max(
+                from_every_rank(max((step + 1) / _STEPS, (time.perf_counter() - start) / seconds))
+            )
+            shown.update(min(int(100 * done), 100) - shown.n)
+            if done * _CHECKS >= checks + 1:
+                with torch.no_grad():
+                    rhos, terms = fit()
+                    now = Fit({site: float(rho) for site, rho in rhos.items()}, terms)
+                loss, checks = mean_loss(subject, now, held), int(done * _CHECKS)
+                if loss <= least:
+                    best, least = now, loss
+            if done >= 1:
+                break
+    return best
