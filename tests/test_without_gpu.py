@@ -15,6 +15,7 @@ import torch
 import vpkernels as vp
 from vpkernels import functional as vf
 from vpkernels._ops import dispatch
+from vpkernels.functional._channels import Step, Terms
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.host_only
@@ -121,6 +122,8 @@ def use_every_kernel(dtype, width=256):
     vf.linear(few, weight, weight[:, 0], rho=0.1, activation="tanh", weight_var=var)
     vf.gru_cell(few, None, weight[: 3 * width], weight[: 3 * width], rho=0.1)
     vf.max_pool1d(few, 2)
+    vf.gelu(few), vf.silu(few)
+    Terms(var[0], var[:8], var[:8].T).applied_to(Step(few, -1, few))
     leaves = [t.clone().requires_grad_() for t in (*many, weight, weight[:, 0])]
     x, weight, bias = vp.Moments(*leaves[:2]), *leaves[2:]
     out = vf.linear(x, weight, bias, rho=0.1, dropout=0.1, activation="relu")
@@ -153,7 +156,7 @@ def test_triton_kernels_compile_to_tensor_cores_without_spills(
     monkeypatch.setattr("vpkernels._backends.triton.launch.allows_tf32", lambda: tf32)
     use_every_kernel(dtype)
     with_products, target = {"tiles", "step", "affine_backward"}, triton.backends.compiler.GPUTarget
-    others = {"gemv", "operands", "finish", "activation", "max_pool", "lstm_backward"}
+    others = {"gemv", "operands", "finish", "activation", "max_pool", "lstm_backward", "channels"}
     assert {source.name for source, _ in triton_launches.values()} == with_products | others
     for source, warps in triton_launches.values():
         kernel = triton.compile(source, target("cuda", architecture, 32), {"num_warps": warps})

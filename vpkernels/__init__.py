@@ -3,6 +3,7 @@
 from . import functional, nn, scores
 from ._convert.model import convert
 from ._convert.rules.table import register_rule
+from ._evaluate.auto import auto
 from ._evaluate.calibrate import calibrate
 from ._evaluate.compare import compare
 from ._evaluate.monte_carlo import monte_carlo
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Moments",
     "Probit",
+    "auto",
     "available_backends",
     "backend",
     "calibrate",

@@ -37,6 +37,8 @@ def zero_var(mean: Tensor) -> Tensor:
 
 def root(var: Tensor) -> Tensor:
     """√v, with derivative 0 at v = 0."""
+    if torch.onnx.is_in_onnx_export():
+        return var.sqrt()
     certain = var == 0
     return torch.where(certain, 0.0, torch.where(certain, 1.0, var).sqrt())
 

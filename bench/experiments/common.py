@@ -85,6 +85,12 @@ def std_error(ours, reference):
     return (ratio.log() / 2).square().mean().sqrt().item()
 
 
+def mean_error(ours, reference):
+    """Root mean square distance between the means, in the reference's stds."""
+    var = reference.var.clamp_min(1e-6 * reference.var.mean())
+    return ((ours.mean - reference.mean).square() / var).mean().sqrt().item()
+
+
 def report(path, header, rows, digits=3):
     """Print a Markdown table and write it to `path`."""
     cells = [[f"{c:.{digits}f}" if isinstance(c, float) else str(c) for c in row] for row in rows]

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import networks
 import torch
 import torch.nn.functional as F
-from common import cached, fit
-from data_files import fashion_mnist, other_images, short_sentences
+from common import cached, fit, parser
+from data_files import FASHION_HELP, fashion_mnist, other_images, short_sentences
 
 import vpkernels as vp
 
@@ -24,6 +25,21 @@ class Task(NamedTuple):
     unfamiliar: Any = None  # one batch of another data set
     options: dict = {}  # noqa: RUF012  (of vp.convert)
     samples: int = 1000  # of the reference
+
+
+def task_options(description):
+    options = parser(description, data=DATA_HELP)
+    options.add_argument("--fashion", type=Path, help=FASHION_HELP)
+    options.add_argument("--models", nargs="+", help="only those whose names start so")
+    return options
+
+
+def chosen(args, names):
+    """The tasks to run. A quick run takes one small model, and downloads nothing."""
+    wanted = tuple(args.models or ["MLP" if args.quick else ""])
+    for name in (name for name in names if name.startswith(wanted)):
+        task = TASKS[name](args)
+        yield name, task._replace(batches=task.batches[:1]) if args.quick else task
 
 
 def call(model, batch):
@@ -69,7 +85,7 @@ def classifier(make, epochs, rate, args):
     (images, labels), test = _fashion(args, "train"), _fashion(args, "t10k")[0]
     net = _fitted(args, make, F.cross_entropy, images, labels, epochs, rate=rate)
     digits = other_images(args.data, "MNIST")
-    return Task(net, _batches(images, 4096, 128), test[:200], digits[:200])
+    return Task(net, _batches(images, 4096, 64), test[:200], digits[:200])
 
 
 def _noisy(images):
@@ -84,7 +100,7 @@ def segmenter(make, args):
     inputs = _noisy(images)
     net = _fitted(args, make, F.cross_entropy, inputs, classes, 2, 32, 3e-3)
     test, digits = _fashion(args, "t10k")[0][:48], other_images(args.data, "MNIST")[:48]
-    return Task(net, _batches(inputs, 512, 16), _noisy(test), _noisy(digits), samples=600)
+    return Task(net, _batches(inputs, 512, 8), _noisy(test), _noisy(digits), samples=600)
 
 
 def seasonal_series(count, steps, seed):
@@ -103,7 +119,7 @@ def seasonal_series(count, steps, seed):
 def forecaster(make, args):
     series = seasonal_series(8000, 72, seed=0)
     net = _fitted(args, make, F.mse_loss, series[:, :48], series[:, 48:], 5, 64, 3e-3)
-    return Task(net, _batches(series[:, :48], 2048, 64), seasonal_series(64, 72, seed=1)[:, :48])
+    return Task(net, _batches(series[:, :48], 2048, 32), seasonal_series(64, 72, seed=1)[:, :48])
 
 
 def _graph(images):

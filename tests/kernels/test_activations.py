@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -38,6 +39,24 @@ def test_exact_sigmoid_matches_integration(device):
     assert (error <= 0.01 * true_var.sqrt() + 1e-3 * s.clamp_max(1)).all()
     assert (error <= 0.02 * true_var.sqrt())[s < 1].all()
     assert (out.var > 0).all()
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu"])
+def test_gated_activations_and_their_gradients_match_integration(device, name):
+    stds = torch.tensor([1e-3, 0.05, 0.5, 0.99, 1.01, 3, 30])
+    m, s = torch.meshgrid(torch.linspace(-13, 13, 27), stds, indexing="ij")
+    inputs = [t.double().requires_grad_() for t in (m, s * s)]
+    true = integrate(getattr(torch.nn.functional, name), inputs[0], inputs[1].sqrt())
+    given = [t.to(device).requires_grad_() for t in (m.clone(), s * s)]
+    out = getattr(vf, name)(vp.Moments(*given))
+    assert ((out.mean.cpu() - true[0]).abs() <= 2e-3 * s).all()
+    error = (out.std.cpu() - true[1].sqrt()).abs()
+    assert (error <= 0.01 * true[1].sqrt() + 2e-3 * s.clamp_max(1)).all()
+    for ours, truth in zip(out, true, strict=True):
+        found = torch.autograd.grad(ours.sum(), given, retain_graph=True)
+        expected = torch.autograd.grad(truth.sum(), inputs, retain_graph=True)
+        for a, b in zip(found, expected, strict=True):  # twice the std's limit, as for a variance
+            torch.testing.assert_close(a.cpu().double(), b, rtol=0.02, atol=0.01)
 
 
 def test_exact_tanh_matches_integration(device):
@@ -153,8 +172,10 @@ def test_half_precision_has_a_float32_variance(device, name, dtype):
     assert torch.autograd.grad(out.mean.sum() + out.var.sum(), x.mean)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("approx", ["exact", "probit", "taylor"])
-@pytest.mark.parametrize("name", ["relu", "sigmoid", "tanh"])
+@pytest.mark.parametrize(
+    ("name", "approx"),
+    [*itertools.product(NAMES, APPROXIMATIONS), ("gelu", "exact"), ("silu", "exact")],
+)
 def test_no_finite_input_gives_nan_forward_or_backward(device, name, approx):
     # Autograd's own intermediate gradients overflow within a factor of two of the largest float.
     wide = torch.logspace(-44, 38 if dispatch._choice.forced == "reference" else 38.5, 61)

@@ -13,6 +13,7 @@ from vpkernels._backends.plain import PlainBackend
 from vpkernels._backends.trials import Trial
 from vpkernels._ops import affine_backward as backward
 from vpkernels._ops import dispatch, linear, recurrent
+from vpkernels.functional._channels import Step, Terms
 
 # Half: three operands rounded by up to 2⁻⁸ each, in a gradient that passes through two such maps.
 DTYPES = [(torch.float32, 3e-4), (torch.bfloat16, 0.06), (torch.float16, 0.06)]
@@ -120,3 +121,34 @@ def test_the_race_finds_every_route_right_also_with_a_stored_rho(device, dtype, 
         trial = Trial(problem)
         for route in backend.routes(problem).values():
             trial.check(route)
+
+
+@pytest.mark.parametrize("shape", [(3, 19), (2, 5, 37), (2, 18, 3, 4), (0, 3, 2)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_calibrations_terms(device, shape, channels_last):
+    def layout(t):
+        return t.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else t
+
+    x = random_moments(*shape, device=device).rearrange(layout)
+    y = random_moments(shape[0], 21, *shape[2:], device=device).rearrange(layout)
+    terms = Terms(torch.rand(21), torch.randn(8, shape[1]), torch.rand(21, 8))
+    gain, directions, spread = (t.double() for t in terms[:3])
+    std, var = (t.cpu().double().movedim(1, -1) for t in (x.std, y.var))
+    expected = gain * var + (std @ directions.T).square() @ spread.T
+    out = terms.moved(lambda t: t.to(device)).applied_to(Step(y, 1 - len(shape), x))
+    assert_near(out.var.movedim(1, -1), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(25, 7, 67), (61, 18, 33)])
+@pytest.mark.parametrize(("rho", "certain"), [(0.0, True), (0.0, False), (0.2, False)])
+def test_many_rows_on_a_small_weight(device, rows, inputs, outputs, rho, certain):
+    x, weight, bias = (
+        random_moments(rows, inputs),
+        torch.randn(outputs, inputs),
+        torch.randn(outputs),
+    )
+    var = x.var * (not certain)
+    expected = (1 - rho) * var @ weight.T**2 + rho * (var.sqrt() @ weight.T.abs()) ** 2
+    given = x.mean.to(device) if certain else on(device, torch.float32, x)
+    out = vf.linear(given, weight.to(device), bias.to(device), rho=rho)
+    assert_near(out, (x.mean @ weight.T + bias, expected), 1e-4)

@@ -86,6 +86,17 @@ class CpuBackend(Backend):
     def launch(self, problem: Problem) -> None:
         self.entry_points[type(problem)](problem, torch.get_num_threads(), 0, 0, torch.float32)
 
+    def solve(self, p: Problem) -> None:
+        # Listing the routes would be a tenth of a small call.
+        if (
+            type(p) is AffineProblem
+            and p.rows <= _CPU_VENDOR_ROWS
+            and p.mean.dtype is torch.float32
+        ):
+            self.entry_points[AffineProblem](p, torch.get_num_threads(), 0, 0, torch.float32)
+        else:
+            super().solve(p)
+
     def _float32_routes(self, p: Problem) -> dict[str, Route]:
         fused: dict[str, Route] = {"fused": self.launch}
         if type(p) is AffineProblem:

@@ -84,6 +84,9 @@ class Context(Protocol):
     def traced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run torch code as if the model had, so that its noise is seen too."""
 
+    def as_rule(self, function: Callable[..., Any], *args: Any) -> Any:
+        """From within `traced`, run torch code unseen again."""
+
     def write(self, target: Any, value: Any, index: Any = None) -> Uncertain: ...
 
 
@@ -108,7 +111,8 @@ class Method(Protocol):
         raise NoRule("")
 
     def linearised(self, formula: OnMoments, axis: int | None, *operands: Any) -> Uncertain:
-        """A norm with its channels along `axis`, counted from the end, or a power."""
+        """A power, or a norm with its channels along `axis`, counted from the end. A norm's formula
+        takes a last argument: whether it may be rough."""
         raise NoRule("")
 
     def affine(self, layer: Layer, x: Any, weight: Any, bias: Any) -> Uncertain:

@@ -15,6 +15,7 @@ from .._compat import is_exporting, uncompiled
 from .._options import Approx
 from ..functional._channels import following
 from ..nn._base import HasRho, Switchable
+from .choice import Choice, loaded_choice
 from .classify import Classification, classify
 from .estimator import Estimator
 from .intercept.dynamo import prepare_dynamo
@@ -24,12 +25,13 @@ from .noise.parameters import checked_weight_var
 from .options import Options, make_options
 from .private_copy import hollow_copy, plain_copy, unwrapped
 from .rho_table import RhoTable
-from .stored import loaded_options, saved_options, traits_of
+from .stored import as_tensor, from_tensor, loaded_options, saved_options, traits_of
 
 
 def _option(name: str) -> Any:
     def change(self: "Converted", value: Any) -> None:
         self._build(dataclasses.replace(self._estimator.options, **{name: value}))
+        self.report = self.report if name == "seed" else None
 
     return property(lambda self: getattr(self._estimator.options, name), change)
 
@@ -55,6 +57,7 @@ class Converted(Switchable):
 
     _is_converted = True
     _estimator: Estimator
+    report: Choice | None = None  # of `vp.auto`, while the model is the one that it chose
     method, approx, samples, seed = map(_option, ("method", "approx", "samples", "seed"))
 
     def __init__(self, net: nn.Module, rho: float, options: Options) -> None:
@@ -140,7 +143,9 @@ class Converted(Switchable):
             return uncompiled(Converted._estimate)(self, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             prepare_dynamo()
-        return self._estimator.propagate((args, kwargs), self.rho.tensors, self.rho.terms)[0]
+        # A compiled model reads ρ as data. An exported one has it fixed, and no product for a 0.
+        rhos = self.rho.numbers if is_exporting() else self.rho.tensors
+        return self._estimator.propagate((args, kwargs), rhos, self.rho.terms)[0]
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
         """For each output, the (rows, K, K) covariance of each row's K flattened values.
@@ -173,7 +178,7 @@ class Converted(Switchable):
             )
         if estimator.options.method == "forward" and "shared" not in self._warned:
             shared = next((source for source in run.sources if source.is_shared), None)
-            if shared and not (self.rho.default or self.rho.is_fitted):
+            if shared and not (self.rho.default or self.rho.is_fitted or self.report):
                 found["shared"] = (
                     f"{describe(shared.path, self.net.get_submodule(shared.path))} shares one "
                     f"{shared.kind} draw among many elements, which ρ = 0 takes as independent, so "
@@ -221,6 +226,8 @@ class Converted(Switchable):
         destination.update(
             {prefix + k: v for k, v in saved_options(self._estimator.options).items()}
         )
+        if self.report is not None:
+            destination[prefix + "report"] = as_tensor(self.report)
 
     def _options_in(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[Options, bool]:
         """Raises if any part of the state would be refused, so that none is loaded."""
@@ -264,6 +271,8 @@ class Converted(Switchable):
     ) -> None:
         options, had_outputs = self._options_in(state_dict, prefix)
         self._build(options)
+        report = state_dict.get(prefix + "report")
+        self.report = None if report is None else loaded_choice(from_tensor(report))
         if had_outputs and options.outputs is None:
             warnings.warn(
                 "the saved model had an outputs= function, which is not stored: "
@@ -275,7 +284,7 @@ class Converted(Switchable):
 
 
 def _is_option(key: str) -> bool:
-    return key == "options" or key.startswith("weight_var.")
+    return key in ("options", "report") or key.startswith("weight_var.")
 
 
 def convert(

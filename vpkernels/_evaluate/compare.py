@@ -3,9 +3,8 @@
 import collections
 import dataclasses
 import math
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,24 +14,17 @@ from .._convert.intercept.structure import leaves, moments_in
 from .._convert.methods.sampling.loop import is_float_tensor
 from .._convert.noise.draws import copied
 from .._convert.options import Options, check_samples
-from .._moments import Moments, widen
-from .._seeding import accelerator_in_use, seeded
+from .._moments import Moments
+from .._seeding import seeded
+from .agreement import Halves, agreement, pooled, seconds_of
 from .monte_carlo import Reference, as_call
-from .report import Agreement, Report
-from .std_error import log_std_ratio, variance_floor
+from .report import Report, uncertainty_maps
 from .subject import Subject
 
 _WATCHED_ELEMENTS = 4096  # of each module's output
 _TIMED_SAMPLES = 16
 _GOOD = 0.1
 _ADJOINT_WIDTH = 32  # the most outputs per row at which the adjoint method is tried
-
-
-class Halves(NamedTuple):
-    """The moments of two independent sets of samples."""
-
-    moments: tuple[Moments, Moments]
-    counts: tuple[int, int]
 
 
 def _watched(tensor: Tensor) -> Tensor:
@@ -47,47 +39,8 @@ def _watched(tensor: Tensor) -> Tensor:
     )
 
 
-def _pooled(halves: Halves) -> Moments:
-    (a, b), (first, second) = halves
-    count, gap = first + second, torch.where(a.mean == b.mean, 0, widen(b.mean) - a.mean)
-    squares = a.var * (first - 1) + b.var * (second - 1) + gap.square() * (first * second / count)
-    return Moments(a.mean + gap * (second / count), squares / (count - 1))
-
-
-def _agreement(pairs: list[tuple[Moments, Halves]]) -> Agreement:
-    """Two halves of the samples differ by their noise, which is then taken out of the error."""
-    ratios, noises, shifts, count = [], [], [], 2
-    for ours, halves in pairs:
-        reference, count = _pooled(halves), sum(halves.counts)
-        floor = variance_floor(reference.var)
-        noisy = (ours.var > 0) | (reference.var != 0)
-        gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
-        ratios.append(log_std_ratio(ours.var, reference.var, floor)[noisy])
-        noises.append(log_std_ratio(halves.moments[0].var, halves.moments[1].var, floor)[noisy])
-        shifts.append((gap.square() / reference.var.clamp_min(floor))[noisy])
-    if not sum(len(ratio) for ratio in ratios):
-        return Agreement(0.0, 1.0, 0.0, count, 0.0)
-    ratio = torch.cat(ratios)
-    noise = torch.cat(noises).square().mean().item() / 4
-    error = max(ratio.square().mean().item() - noise, 0.0)
-    # The squared error of N samples falls as 1 / (N − 1). Beyond the reference's N we cannot tell.
-    worth = count if error <= noise else 1 + noise * (count - 1) / error
-    shift = max(torch.cat(shifts).mean().item() - 1 / count, 0.0)
-    return Agreement(error**0.5, ratio.mean().exp().item(), shift**0.5, worth, noise**0.5)
-
-
-def _seconds(call: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        call()
-        if accelerator := accelerator_in_use():
-            accelerator.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _adjoint_error(subject: Subject, call: tuple, halves: list[Halves]) -> float:
+def _adjoint_trial(subject: Subject, call: tuple, halves: list[Halves]) -> tuple[float, float]:
+    """Its std error and seconds, with the model's own options."""
     model = subject.converted
     net, options = (
         (subject.model, Options())
@@ -100,28 +53,59 @@ def _adjoint_error(subject: Subject, call: tuple, halves: list[Halves]) -> float
         )
         outputs = moments_in(adjoint.propagate(copied(call), collections.defaultdict(float))[0])
     except (ValueError, NotImplementedError, TypeError):  # it cannot take this model
-        return math.inf
-    return _agreement(list(zip(outputs, halves, strict=True))).std_error
+        return math.inf, math.inf
+    seconds = seconds_of(lambda: adjoint.propagate(copied(call), collections.defaultdict(float)))
+    return agreement(list(zip(outputs, halves, strict=True))).std_error, seconds
+
+
+def _is_finite(values: list[Moments]) -> bool:
+    return not any(y.mean.isnan().any() or not y.var.isfinite().all() for y in values)
 
 
 def _advice(
-    subject: Subject, overall: Agreement, random: bool, adjoint_error: Callable[[], float]
+    subject: Subject,
+    call: tuple,
+    pairs: list[tuple[Moments, Halves]],
+    samples: int,
+    seconds_per_sample: float,
 ) -> str:
-    if not random:
+    """Only what has been tried here, or follows from the samples' own error."""
+    overall, ours, halves = agreement(pairs), [y for y, _ in pairs], [h for _, h in pairs]
+    references = [pooled(pair) for pair in halves]
+    if not _is_finite(references):
+        return "The model's own samples are not finite: check the input and the weights for NaN."
+    if not _is_finite(ours):
+        return (
+            f"The model's samples are finite, but the {subject.method} method's moments are not. "
+            f"Use {subject.conversion(method='sampling')}."
+        )
+    if not any(bool(y.var.any()) for y in (*ours, *references)):
         return "Nothing in the model is random, so there is no uncertainty to estimate."
-    if math.isnan(overall.std_error):
-        return "The outputs are not finite: check the input for NaN."
-    if overall.std_error <= _GOOD:
+    if max(overall.std_error, overall.mean_error) <= _GOOD:
         return "The variances match MC dropout closely on this input."
-    if subject.method == "sampling":
-        return "For closer variances, take more samples."
-    if subject.method == "adjoint":
-        return 'The noise is too large to linearise: use method="sampling" if this error matters.'
-    steps = [] if any(subject.fit().rhos.values()) else ["run vp.calibrate(model, batches)"]
-    if (error := adjoint_error()) < 0.7 * overall.std_error:
-        steps.append(f'use vp.convert(net, method="adjoint"), whose std error here is {error:.2f}')
-    steps = steps or ['calibrate on inputs like this one, or use method="sampling"']
-    return f"For closer variances, {', or '.join(steps)}."
+    count = math.ceil(1 + (samples - 1) * (overall.reference_noise / _GOOD) ** 2)
+    if subject.converted is not None and subject.method == "sampling":
+        count = max(count, math.ceil(subject.converted.samples * (max(overall[:3:2]) / _GOOD) ** 2))
+    sampling = subject.conversion(method="sampling", samples=max(count, 2))
+    lines = [
+        f"A std error of {_GOOD} takes {sampling}: about {count * seconds_per_sample * 1e3:.3g} ms."
+    ]
+    if subject.method == "forward":
+        error, seconds = _adjoint_trial(subject, call, halves)
+        if error < 0.7 * overall.std_error:
+            adjoint = subject.conversion(method="adjoint")
+            lines.append(
+                f"{adjoint} has a std error of {error:.2f} here, in {seconds * 1e3:.3g} ms."
+            )
+        fit = subject.fit()
+        if not fit.terms:
+            state = "is calibrated per site only" if any(fit.rhos.values()) else "is not calibrated"
+            lines.append(
+                f'It {state}: vp.calibrate(model, batches, per="channel") is not tried here.'
+            )
+    return "\n".join(
+        [*lines, "vp.auto tries every method, and returns the fastest that is close enough."]
+    )
 
 
 @torch.no_grad()
@@ -158,7 +142,7 @@ def compare(
             reference.moments(call, count, watch) for count in counts
         )
         timed = min(samples, _TIMED_SAMPLES)
-        per_sample = _seconds(lambda: reference.moments(call, timed)) / timed
+        per_sample = seconds_of(lambda: reference.moments(call, timed)) / timed
     if [y.shape for y in moments_in(first)] != [y.shape for y in outputs]:
         raise ValueError(
             "the model's outputs have other shapes in training, so they cannot be compared"
@@ -172,17 +156,17 @@ def compare(
         if p in second_modules
     }
     pairs = list(zip(outputs, at_outputs, strict=True))
-    overall, references = _agreement(pairs), [_pooled(halves) for halves in at_outputs]
-    random = any(bool(y.var.any()) for y in (*outputs, *references))
+    overall, references = agreement(pairs), [pooled(halves) for halves in at_outputs]
     return Report(
         overall=overall,
-        outputs=[_agreement([pair]) for pair in pairs],
-        modules={path: _agreement([(propagated[path], h)]) for path, h in at_modules.items()},
+        outputs=[agreement([pair]) for pair in pairs],
+        modules={path: agreement([(propagated[path], h)]) for path, h in at_modules.items()},
         sources=subject.sources(*call),
         left_out=subject.left_out(),
         samples=samples,
-        seconds=_seconds(subject.timed_call(*call)),
+        seconds=seconds_of(subject.timed_call(*call)),
         seconds_per_sample=per_sample,
-        advice=_advice(subject, overall, random, lambda: _adjoint_error(subject, call, at_outputs)),
+        advice=_advice(subject, call, pairs, samples, per_sample),
+        maps=uncertainty_maps(outputs, references),
         stds=tuple(torch.cat([_watched(y.std).cpu() for y in ys]) for ys in (references, outputs)),
     )

@@ -18,6 +18,7 @@ from .std_error import log_std_ratio, variance_floor
 from .subject import Fit, Subject
 
 _HELD_SHARE = 5  # one part in this many
+_MEAN_WEIGHT = 2
 _LEAST_SAMPLES, _ENOUGH_VALUES = 12, 1 << 21  # the latter for one batch, over its samples
 
 
@@ -103,7 +104,7 @@ def sampled(
     seconds: float,
     progress: bool,
 ) -> list[Example]:
-    """Without `samples`, the first batch shows how many are needed, and how many there is time for."""
+    """Without `samples`, the first batch shows how many are needed, and affordable."""
     done, count = [], samples or _LEAST_SAMPLES
     if samples is None and examples:
         reference.moments(examples[0].inputs, count, is_stratified=True)  # which checks the model
@@ -139,7 +140,7 @@ def _log_std_bias(samples: int) -> float:
 
 
 def losses(subject: Subject, fit: Fit, example: Example) -> Tensor:
-    """For each output value: log(std / sampled std)² + (the mean's error in stds)²."""
+    """For each output value: log(std / sampled std)² + 2 (the mean's error in stds)²."""
     parts, outputs = [], moments_in(subject.run(*example.inputs, fit))
     if not outputs:
         raise ValueError("the model has no floating-point output")
@@ -151,8 +152,8 @@ def losses(subject: Subject, fit: Fit, example: Example) -> Tensor:
         ratio = ratio + _log_std_bias(example.samples) * is_noisy
         gap = torch.where(is_noisy, widen(ours.mean) - sampled.mean, 0)
         # Where every sample happened to be about equal, the std says little about the gap.
-        scale = torch.maximum(sampled.var, 1e4 * floor)
-        parts.append(ratio.square() + gap.square() / scale)
+        scale = torch.maximum(sampled.var, ours.var.detach() / 4).clamp_min(floor)
+        parts.append(ratio.square() + _MEAN_WEIGHT * gap.square() / scale)
     return torch.cat(parts)
 
 

@@ -18,7 +18,8 @@ from .subject import Fit, Subject
 
 _HIDDEN = 32
 _MOST_CHANNELS = 4096  # a vocabulary gets one gain: few inputs cannot fit a term for each word
-_STEPS, _CHECKS, _RATE = 600, 10, 0.1
+_STEPS, _CHECKS, _RATE = 1000, 12, 0.1
+_PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
 _FIRST_RHO = 0.02
 
 
@@ -151,7 +152,7 @@ def fit_channels(subject: Subject, examples: list[Example], seconds: float, prog
 
     optimiser = torch.optim.Adam(parameters, _RATE, betas=(0.9, 0.98), eps=1e-12, foreach=True)
     order = torch.randperm(len(kept), device="cpu").tolist()
-    best, least, done, checks = Fit({}, {}), math.inf, 0.0, 0
+    best, least, done, skipped, checks = Fit({}, {}), math.inf, 0.0, 0.0, 0
     with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
         for step in range(_STEPS):
             gradients(step)
@@ -160,15 +161,16 @@ def fit_channels(subject: Subject, examples: list[Example], seconds: float, prog
             optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 10, 1.0, 2 * (1 - done))
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimiser.step()
-            done = max(
-                from_every_rank(max((step + 1) / _STEPS, (time.perf_counter() - start) / seconds))
-            )
+            spent = max((step + 1) / _STEPS, (time.perf_counter() - start) / seconds)
+            done = max(from_every_rank(spent)) + skipped
             shown.update(min(int(100 * done), 100) - shown.n)
             if done * _CHECKS >= checks + 1:
                 with torch.no_grad():
                     rhos, terms = fit()
                     now = Fit({site: float(rho) for site, rho in rhos.items()}, terms)
-                loss, checks = mean_loss(subject, now, held), int(done * _CHECKS)
+                loss = mean_loss(subject, now, held)
+                skip = _SKIP * (loss > _PLATEAU * least and done < 0.5)
+                skipped, checks = skipped + skip, int((done + skip) * _CHECKS)
                 if loss <= least:
                     best, least = now, loss
             if done >= 1:

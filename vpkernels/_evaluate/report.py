@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._moments import Moments
+
 _SHOWN_MODULES = 24
 
 
@@ -16,8 +18,23 @@ class Agreement(NamedTuple):
     reference_noise: float  # the std error of the sampled reference itself
 
 
+def uncertainty_maps(ours: list[Moments], sampled: list[Moments]) -> tuple[Tensor, ...]:
+    """The first row's sampled and propagated std, for the first output with two axes in a row.
+    An image's channels are averaged, and a volume shows its middle slice."""
+    for pair in zip(sampled, ours, strict=True):
+        if pair[0].mean.dim() >= 3 and pair[0].mean.numel():
+            stds = [y.std[0].detach().float().cpu() for y in pair]
+            stds = [std.mean(0) if std.dim() > 2 else std for std in stds]
+            return tuple(
+                std.reshape(-1, *std.shape[-2:])[std[..., 0, 0].numel() // 2] for std in stds
+            )
+    return ()
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `compare` found. It prints as a table, and `plot()` draws it."""
+
     overall: Agreement
     outputs: list[Agreement]
     modules: dict[str, Agreement]
@@ -28,6 +45,7 @@ class Report:
     seconds_per_sample: float
     advice: str
     stds: tuple[Tensor, ...]  # sampled and propagated, for some output elements
+    maps: tuple[Tensor, ...] = ()  # the same for one row of a dense output, as pictures
 
     @property
     def std_error(self) -> float:
@@ -70,10 +88,19 @@ class Report:
         )
 
     def plot(self) -> Any:
-        """A matplotlib figure: propagated against sampled std, and the error along the model."""
+        """A matplotlib figure: propagated against sampled std, the error along the model, and for
+        a dense output its uncertainty map beside the sampled one."""
         import matplotlib.pyplot as plt  # an optional dependency: vpkernels[plot]
 
-        figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
+        count = 2 if self.maps else 1
+        figure, axes = plt.subplots(count, 2, figsize=(10, 4.2 * count), layout="constrained")
+        left, right, *below = axes.flat
+        titles = f"Std of {self.samples} samples", "Propagated std"
+        for axis, std, title in zip(below, self.maps, titles, strict=False):
+            image = axis.imshow(std, vmin=0, vmax=float(self.maps[0].max()), aspect="auto")
+            axis.set(title=title)
+        if below:
+            figure.colorbar(image, ax=below)
         left.scatter(*self.stds, s=6, alpha=0.4, linewidths=0)
         left.axline((0, 0), slope=1, color="black", linewidth=0.8)
         left.set(xlabel=f"std of {self.samples} samples", ylabel="propagated std", title="Outputs")

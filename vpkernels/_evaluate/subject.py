@@ -1,6 +1,8 @@
 """One interface to the two kinds of model that propagate: converted, or built from vp.nn."""
 
+import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from .._convert.method import Observer
 from .._convert.methods.sampling.loop import is_float_tensor
 from .._convert.model import Converted
 from .._convert.noise.draws import copied
+from .._convert.options import Options
 from .._convert.private_copy import check_modules, plain_copy
 from .._moments import Moments, zero_var
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
@@ -64,6 +67,16 @@ class Subject:
     def method(self) -> str:
         return "forward" if self.converted is None else self.converted.method
 
+    def conversion(self, **changes: Any) -> str:
+        """The call of `convert` that gives this model with some options changed."""
+        options, plain = Options(), Options()
+        if self.converted is not None:
+            options = dataclasses.replace(self.converted._estimator.options, samples=plain.samples)
+        given = {k: v for k, v in vars(options).items() if k != "method" and v != vars(plain)[k]}
+        shown = {k: "..." if k in ("outputs", "weight_var") else repr(v) for k, v in given.items()}
+        shown = {**{k: json.dumps(v) for k, v in changes.items()}, **shown}
+        return f"vp.convert(net, {', '.join(f'{name}={value}' for name, value in shown.items())})"
+
     def fit(self) -> Fit:
         """The present calibration."""
         if self.converted is not None:
@@ -86,6 +99,7 @@ class Subject:
             for site, rho in fit.rhos.items():
                 self.converted.rho[site] = rho
             self.converted.rho.terms, self.converted.rho.misfit = dict(fit.terms), None
+            self.converted.report = None
             return
         for path, layer in self.layers.items():
             if (rho := fit.rhos.get(path, default)) is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,29 +38,69 @@ def batch_norm(
     return Moments(out, var * _per_channel(gain, var.dim()))
 
 
-def _standardize(
-    x: Value, groups: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Moments:
-    """Normalise the last axis of x reshaped to `groups`.
+class Grouping(NamedTuple):
+    """A norm over the last axis of its input reshaped to `groups`."""
 
-    The denominator is the expected one, so it includes the input's variance. The variance is that
-    of the linearisation (I − 1/n − y yᵀ/n) / σ, where y is the normalised mean.
-    """
-    mean, var = pair(x)
-    m, v, n = widen(mean).reshape(groups), var.reshape(groups), groups[-1]
-    centred, noise = m - m.mean(-1, keepdim=True), v.mean(-1, keepdim=True)
-    scale = torch.rsqrt(centred.square().mean(-1, keepdim=True) + noise * (1 - 1 / n) + eps)
-    y = centred * scale
-    weighted, square = y * v, y.square()
-    first, second = weighted.mean(-1, keepdim=True), (weighted * y).mean(-1, keepdim=True)
-    from_others = torch.addcmul(noise / n, y, first, value=2 / n).addcmul(
-        square, second, value=1 / n
-    )
-    v = from_others.addcmul(v, (1 - 2 / n) - (2 / n) * square).clamp_min(0) * scale.square()
-    y, v = y.reshape(mean.shape), v.reshape(mean.shape)
-    if weight is not None:
-        y, v = y * weight, v * widen(weight).square()
-    return Moments((y if bias is None else y + bias).to(mean.dtype), v)
+    groups: tuple[int, int]
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def standardize(self, x: Value, is_rough: bool = False) -> Moments:
+        """The denominator is the expected one, so it includes the input's variance. The variance is
+        that of the linearisation (I − 1/n − y yᵀ/n) / σ, where y is the normalised mean.
+
+        `is_rough` leaves I / σ, at a third of the cost, for a calibration's gains to correct.
+        """
+        (mean, var), n = pair(x), self.groups[-1]
+        m, v = widen(mean).reshape(self.groups), var.reshape(self.groups)
+        centred, noise = m - m.mean(-1, keepdim=True), v.mean(-1, keepdim=True)
+        scale = torch.rsqrt(
+            centred.square().mean(-1, keepdim=True) + noise * (1 - 1 / n) + self.eps
+        )
+        y = centred * scale
+        if not is_rough:
+            weighted, square = y * v, y.square()
+            first, second = weighted.mean(-1, keepdim=True), (weighted * y).mean(-1, keepdim=True)
+            from_others = torch.addcmul(noise / n, y, first, value=2 / n)
+            from_others = from_others.addcmul_(square, torch.add(second / n, v, alpha=-2 / n))
+            v = from_others.add_(v, alpha=1 - 2 / n).clamp_min(0)
+        y, v = y.reshape(mean.shape), (v * scale.square()).reshape(mean.shape)
+        if self.weight is not None:
+            y, v = y * self.weight, v * widen(self.weight).square()
+        return Moments((y if self.bias is None else y + self.bias).to(mean.dtype), v)
+
+
+def layer_grouping(
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Grouping:
+    shape, dims = tuple(x.shape), len(normalized_shape)
+    if shape[-dims:] != tuple(normalized_shape):
+        raise ValueError(
+            f"input has shape {shape} but normalized_shape is {tuple(normalized_shape)}"
+        )
+    return Grouping((math.prod(shape[:-dims]), math.prod(shape[-dims:])), weight, bias, eps)
+
+
+def channel_grouping(
+    x: Value,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Grouping:
+    shape = tuple(x.shape)
+    if len(shape) < 2 or shape[1] % num_groups:
+        raise ValueError(f"input of shape {shape} cannot be split into {num_groups} channel groups")
+    for name, values in (("weight", weight), ("bias", bias)):
+        if values is not None and values.shape != (shape[1],):
+            raise ValueError(f"input has {shape[1]} channels but {name} has {values.numel()}")
+    weight, bias = (None if t is None else _per_channel(t, len(shape)) for t in (weight, bias))
+    return Grouping((shape[0] * num_groups, math.prod(shape[1:]) // num_groups), weight, bias, eps)
 
 
 def layer_norm(
@@ -69,12 +110,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Moments:
-    shape, dims = tuple(x.shape), len(normalized_shape)
-    if shape[-dims:] != tuple(normalized_shape):
-        raise ValueError(
-            f"input has shape {shape} but normalized_shape is {tuple(normalized_shape)}"
-        )
-    return _standardize(x, (math.prod(shape[:-dims]), math.prod(shape[-dims:])), weight, bias, eps)
+    return layer_grouping(x, normalized_shape, weight, bias, eps).standardize(x)
 
 
 def group_norm(
@@ -84,15 +120,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Moments:
-    shape = tuple(x.shape)
-    if len(shape) < 2 or shape[1] % num_groups:
-        raise ValueError(f"input of shape {shape} cannot be split into {num_groups} channel groups")
-    for name, values in (("weight", weight), ("bias", bias)):
-        if values is not None and values.shape != (shape[1],):
-            raise ValueError(f"input has {shape[1]} channels but {name} has {values.numel()}")
-    weight, bias = (None if t is None else _per_channel(t, len(shape)) for t in (weight, bias))
-    groups = shape[0] * num_groups, math.prod(shape[1:]) // num_groups
-    return _standardize(x, groups, weight, bias, eps)
+    return channel_grouping(x, num_groups, weight, bias, eps).standardize(x)
 
 
 def instance_norm(

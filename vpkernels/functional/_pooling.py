@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends.reference.activations import poison
 from .._backends.reference.affine import Rho, bounded
-from .._backends.reference.pooling import gather_taps
-from .._moments import Moments, Pair
+from .._backends.reference.pooling import PADDING, gather_taps, larger
+from .._moments import Moments, Pair, widen
+from .._ops.dispatch import choose
 from .._ops.max_pool import max_pool
 from .._options import TAYLOR, Approx, activation_for
 from ._affine import Sizes
@@ -38,15 +41,37 @@ def _largest_mean(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
     return best.squeeze(1).to(mean.dtype), variances.gather(1, tap).squeeze(1)
 
 
+def _fold_slices(mean: Tensor, var: Tensor, axes: list[Axis]) -> Moments:
+    """In plain torch each tap is a strided slice, which other runtimes gather far faster."""
+    pads: list[int] = []
+    taps = []
+    for length, outputs, kernel, stride, padding, dilation in axes:
+        reach = (outputs - 1) * stride + 1
+        pads = [padding, max(reach + dilation * (kernel - 1) - length - padding, 0), *pads]
+        taps.append([slice(k * dilation, k * dilation + reach, stride) for k in range(kernel)])
+    m, v = widen(mean), var
+    if any(pads):
+        m, v = F.pad(m, pads, value=PADDING), F.pad(v, pads)
+    m = poison(m, v)
+    best, *others = [(m[(..., *tap)], v[(..., *tap)]) for tap in itertools.product(*taps)]
+    for other in others:
+        best = larger(best, other)
+    return Moments(best[0].to(mean.dtype), best[1])
+
+
 def _fold_windows(
     x: Value, axes: list[Axis], return_indices: bool, approx: Approx, fold: Fold | None
 ) -> Moments:
     if return_indices:
         raise ValueError("return_indices: which element is the largest is itself uncertain")
     mean, var = pair(x)
+    is_taylor = activation_for(None, approx).approx == TAYLOR
+    is_sliced = all(axis[3] for axis in axes) and math.prod(axis[2] for axis in axes) <= 27
+    if is_sliced and not (fold or is_taylor) and choose(mean) == "reference":
+        return _fold_slices(mean, var, axes)
     leading = mean.shape[: -len(axes)]
     flat = math.prod(leading), math.prod(mean.shape[-len(axes) :])
-    if activation_for(None, approx).approx == TAYLOR:
+    if is_taylor:
         fold = _largest_mean
     m, v = (fold or max_pool)(mean.reshape(flat), var.reshape(flat), window_table(axes, mean))
     shape = *leading, *[axis[1] for axis in axes]

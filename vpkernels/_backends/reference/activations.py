@@ -115,7 +115,13 @@ def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
     elif function == SIGMOID:
         m, v = _sigmoid(m, var, approx, probit_scale)
     elif function in (GELU, SILU):
-        m, v = (smooth.gelu if function == GELU else smooth.silu)(m, var)
+        # Their formulas overflow long after both have become the ReLU.
+        is_huge, gated = (
+            (var > 1e14) | (m.abs() > 1e9),
+            smooth.gelu if function == GELU else smooth.silu,
+        )
+        near = gated(torch.where(is_huge, 0.0, m), torch.where(is_huge, 1.0, var))
+        m, v = (torch.where(is_huge, a, b) for a, b in zip(_relu(m, var), near, strict=True))
     else:
         raise ValueError(f"there is no activation number {function}")
     return m.to(mean.dtype), v

@@ -28,6 +28,10 @@ def normal_pdf(z: Tensor) -> Tensor:
 
 def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """a = distance / std, Q = Φ(−a) and g = φ(a) − a Q. Beyond the cap Q and g are 0."""
+    if torch.onnx.is_in_onnx_export():  # it runs op by op, and has no gradients to guard
+        a = (distance / (std + 1e-30)).clamp_max(5.5)  # where erf's last digit goes
+        mass = 0.5 - 0.5 * torch.erf(a * math.sqrt(0.5))
+        return a, mass, torch.relu(normal_pdf(a) - a * mass - 1.1e-7)  # 0 at the cap
     beyond = distance >= _TAIL_CAP * std
     a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
     mass = normal_cdf(-a)

@@ -8,7 +8,7 @@ from ..._moments import Pair, root, widen
 from .activations import poison
 from .normal import normal_tail
 
-_PADDING = -1e38  # finite, so that two padding taps have a difference
+PADDING = -1e38  # finite, so that two padding taps have a difference
 
 
 def larger(a: Pair, b: Pair) -> Pair:
@@ -26,7 +26,7 @@ def gather_taps(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
     """(maps, inputs) to (maps, taps, outputs). In `windows`, (taps, outputs), −1 is padding."""
     index = torch.where(windows < 0, mean.shape[1], windows).flatten()
     shape = mean.shape[0], *windows.shape
-    means, variances = F.pad(widen(mean), (0, 1), value=_PADDING), F.pad(var, (0, 1))
+    means, variances = F.pad(widen(mean), (0, 1), value=PADDING), F.pad(var, (0, 1))
     return means.index_select(1, index).view(shape), variances.index_select(1, index).view(shape)
 
 

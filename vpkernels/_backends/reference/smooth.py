@@ -119,7 +119,7 @@ def silu(m: Tensor, v: Tensor) -> Pair:
     It is worked out at −|m|, where nothing cancels against m², since f(x) = x + f(−x).
     """
     is_right = m > 0
-    left, rise = torch.where(is_right, -m, m).clamp_min(-1e15), torch.relu(m)
+    left, rise = torch.where(is_right, -m, m), torch.relu(m)
 
     def mirrored(x: Tensor) -> Tensor:  # less m, at m − (x − left) where m > 0
         return x * torch.sigmoid(x) - torch.where(is_right, x - near, 0)

@@ -42,7 +42,11 @@ class Scope:
             base.__module__.startswith("vpkernels.") for base in type(module).__mro__
         )
         replaced: Any = module.__dict__.get("forward")
-        self.is_sequential = type(module) is nn.Sequential and replaced is None
+        kind = type(module)
+        self.is_sequential = replaced is None and all(
+            getattr(kind, name, None) is getattr(nn.Sequential, name)
+            for name in ("forward", "__iter__")
+        )
         self.is_bound = isinstance(replaced, MethodType) and replaced.__self__ is module
         self.replaced = replaced.__func__ if self.is_bound else replaced
         self.op_sites = {op: f"{path}:{op}" for op in OPS}

@@ -11,7 +11,13 @@ from ... import functional as vf
 from ..._compat import SPARSE_MM
 from ..._moments import Moments
 from ...functional._arithmetic import sparse_product
-from ...functional._normalization import rms_norm, unit_length
+from ...functional._normalization import (
+    Grouping,
+    channel_grouping,
+    layer_grouping,
+    rms_norm,
+    unit_length,
+)
 from ...functional._pooling import largest, make_adaptive_max_pool, make_max_pool
 from ..intercept.value import Uncertain, is_plain
 from ..method import Layer, Method, NoRule
@@ -35,24 +41,25 @@ def _linear(method: Method, input: Any, weight: Any, bias: Any = None) -> Uncert
     return method.affine(LINEAR, input, weight, bias)
 
 
-def _convolution(name: str) -> None:
-    ours, twin = getattr(vf, name), getattr(F, name)
-    order = "stride padding " + (
-        "output_padding groups dilation" if "transpose" in name else "dilation groups"
+def convolution(name: str, args: tuple, kwargs: dict[str, Any]) -> Layer:
+    """`args` and `kwargs` are torch's, after the bias."""
+    ours, twin, is_transposed = getattr(vf, name), getattr(F, name), "transpose" in name
+    order = "output_padding groups dilation" if is_transposed else "dilation groups"
+    return Layer(
+        lambda *tensors, **options: ours(*tensors, *args, **kwargs, **options),
+        lambda *tensors: twin(*tensors, *args, **kwargs),
+        "conv",
+        {**dict(zip(("stride", "padding", *order.split()), args, strict=False)), **kwargs},
+        is_transposed,
     )
 
-    @rule(twin)
+
+def _convolution(name: str) -> None:
+    @rule(getattr(F, name))
     def apply(
         method: Method, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        layer = Layer(
-            lambda *tensors, **options: ours(*tensors, *args, **kwargs, **options),
-            lambda *tensors: twin(*tensors, *args, **kwargs),
-            "conv",
-            {**dict(zip(order.split(), args, strict=False)), **kwargs},
-            "transpose" in name,
-        )
-        return method.affine(layer, input, weight, bias)
+        return method.affine(convolution(name, args, kwargs), input, weight, bias)
 
 
 @rule("matmul mm bmm mv dot spmm __matmul__", SPARSE_MM, torch.sparse.mm)
@@ -125,13 +132,14 @@ def _max(method: Method, input: Any, dim: Any = None, keepdim: bool = False) -> 
     return _Largest(_amax(method, input, dim, keepdim), None)
 
 
-def _normalisation(ours: Callable[..., Moments], axis: int | None, *targets: Any) -> None:
-    """`axis` is that of the channels. Batch norm, which is linear, has None."""
+def _normalisation(ours: Callable[..., Any], axis: int | None, *targets: Any) -> None:
+    """`ours` gives Moments or a Grouping. `axis` is that of the channels; None if it is linear."""
 
     @rule(*targets)
     def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
-        def formula(x: Moments, args: tuple, kwargs: dict[str, Any]) -> Moments:
-            return ours(x, *args, **kwargs)
+        def formula(x: Moments, args: tuple, kwargs: Any, is_rough: bool = False) -> Moments:
+            y = ours(x, *args, **kwargs)
+            return y.standardize(x, is_rough) if isinstance(y, Grouping) else y
 
         require_certain(args, kwargs)
         try:
@@ -160,6 +168,8 @@ for _dims in (1, 2, 3):
     _max_pool(f"max_pool{_dims}d", make_max_pool, _dims)
     _max_pool(f"adaptive_max_pool{_dims}d", make_adaptive_max_pool, _dims)
 _averaging("interpolate", "interpolate")
-for _name, _axis in dict(batch_norm=None, layer_norm=-1, group_norm=1, instance_norm=1).items():  # noqa: C408
-    _normalisation(getattr(vf, _name), _axis, getattr(F, _name))
+_normalisation(vf.batch_norm, None, F.batch_norm)
+_normalisation(vf.instance_norm, 1, F.instance_norm)
+_normalisation(channel_grouping, 1, F.group_norm)
+_normalisation(layer_grouping, -1, F.layer_norm)
 _normalisation(rms_norm, -1, F.rms_norm, torch.rms_norm)

@@ -62,9 +62,9 @@ class PerChannel(Forward):
         return out if op is None else self._revised(out, self._site(op))
 
     def linearised(self, formula: OnMoments, axis: int | None, *operands: Any) -> Uncertain:
-        out = super().linearised(formula, axis, *operands)
         if axis is None:
-            return out
+            return super().linearised(formula, axis, *operands)
+        out = super().linearised(formula, axis, *operands, True)
         return self._revised(out, self._site("norm", None, [out.like.shape[axis]]), axis)
 
     def product(self, a: Any, b: Any, contraction: Callable[..., Tensor] | None) -> Uncertain:
@@ -80,7 +80,8 @@ class PerChannel(Forward):
         return out if out.payload(self).heads else self._revised(out, self._site("matmul"))
 
     def rho(self, op: str, weight: Any = None) -> Rho:
-        return 0.0 if op in ("matmul", "conv") else super().rho(op, weight)
+        """Where ρ would cost another product, the terms take its place."""
+        return 0.0 if op in ("matmul", "conv", "interpolate") else super().rho(op, weight)
 
     def _attention_site(self) -> str:
         site = self._site("attention")
@@ -89,7 +90,6 @@ class PerChannel(Forward):
         return site
 
     def attention(self, attend: Callable[[Callable[..., Any]], Any]) -> Any:
-        self._attention_site()
         outer, self.in_attention = self.in_attention, True
         try:
             return attend(lambda *call: self._weights(self.context.traced(*call)))

@@ -1,21 +1,25 @@
-"""Dropout, Linear and an activation in a row of an nn.Sequential, as one kernel call.
+"""Neighbours in an nn.Sequential that become one call: Dropout, Linear and an activation, or a
+convolution and its batch norm.
 
-Anywhere else only the dropout is fused, since other code may yet read the linear layer's output.
+Anywhere else only the dropout is fused, since other code may yet read the first layer's output.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from ...._backends.reference.affine import is_autocast
 from ...._compat import has_global_hooks
 from ...intercept.value import Uncertain
 from ...noise.source import Source
-from ...rules.affine import LINEAR
+from ...rules.affine import LINEAR, convolution
 from ...rules.table import user_targets
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
-_FUSED_NAMES = ("dropout", "linear", "relu", "sigmoid", "tanh")
+_NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+_FUSED_NAMES = ("dropout", "linear", "relu", "sigmoid", "tanh", "conv", "batch")
 
 
 def _is_skippable(module: nn.Module) -> bool:
@@ -31,9 +35,38 @@ def _linear(method: Any, layer: Any, x: Any, dropout: float, activation: str | N
     return method.mapped(LINEAR, *operands, **options)
 
 
+def _is_foldable(run: Any, layer: Any, norm: Any, x: Any) -> bool:
+    tensors = layer.weight, layer.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
+    is_batched = isinstance(x, Uncertain) and x.like.dim() == layer.weight.dim() and x.role is None
+    return (
+        is_batched
+        and x.like.numel() >= layer.weight.numel()  # or folding would cost more than it saves
+        and layer.padding_mode == "zeros"
+        and "weight" in layer._parameters
+        and not norm.forward.training
+        and norm.running_var is not None
+        and norm.num_features == layer.out_channels
+        and all(t is None or (run.current(t) is t and t.dtype == torch.float32) for t in tensors)
+        and not is_autocast(x.like)
+    )
+
+
+def _folded(method: Any, layer: Any, norm: Any, x: Any) -> Uncertain:
+    """The norm scales each output channel, and so do its weights."""
+    scale = torch.rsqrt(norm.running_var + norm.eps) * (1 if norm.weight is None else norm.weight)
+    bias = ((0 if layer.bias is None else layer.bias) - norm.running_mean) * scale
+    weight = layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1))
+    options = layer.stride, layer.padding, layer.dilation, layer.groups
+    spelled = convolution(f"conv{len(layer.stride)}d", options, {})
+    rho = method.rhos[layer.forward.weight_sites["weight"]]
+    return method.mapped(
+        spelled, x, weight, bias if norm.bias is None else bias + norm.bias, rho=rho
+    )
+
+
 def run_sequence(method: Any, layers: Sequence[Any], x: Any) -> Any:
     run = method.context
-    customised = any(name in _FUSED_NAMES for name in user_targets)
+    customised = any(name.startswith(_FUSED_NAMES) for name in user_targets)
     allowed = not (customised or run.in_rule or has_global_hooks())
     kinds: list[Any] = [
         type(layer) if allowed and _is_skippable(layer) else None for layer in layers
@@ -52,6 +85,12 @@ def run_sequence(method: Any, layers: Sequence[Any], x: Any) -> Any:
             activation = _ACTIVATIONS.get(kinds[at + 1])
             x = run.as_rule(_linear, method, layers[at], x, dropout, activation)
             index = at + 1 + (activation is not None)
+        elif (
+            kinds[index] in _NORMS
+            and kinds[index + 1] is _NORMS[kinds[index]]
+            and _is_foldable(run, layer, layers[index + 1], x)
+        ):
+            x, index = run.as_rule(_folded, method, layer, layers[index + 1], x), index + 2
         else:
             x, index = layer(x), index + 1
     return x

@@ -1,0 +1,132 @@
+"""vp.auto. Times are given to it here, so that no choice depends on this machine's speed."""
+
+import importlib
+import io
+
+import pytest
+import torch
+from torch import nn
+from truth import Forward, assert_same, mc_dropout, std_error
+
+import vpkernels as vp
+from vpkernels._evaluate import fit_channels
+
+search = importlib.import_module("vpkernels._evaluate.auto")
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """A plain pass and a sample take 1, the forward method 2 and the adjoint method 6."""
+
+    def seconds_of(call):
+        model = getattr(getattr(call, "func", None), "__self__", None)
+        if model is None:
+            return 1.0
+        return {"forward": 2.0, "adjoint": 6.0, "sampling": float(model.samples)}[model.method]
+
+    monkeypatch.setattr(search, "seconds_of", seconds_of)
+    monkeypatch.setattr(fit_channels, "_STEPS", 100)
+
+
+def auto(net, width=16, count=5, **options):
+    batches = [torch.randn(64, width) for _ in range(count)]
+    return vp.auto(net, batches, seed=0, progress=False, **options)
+
+
+def verdicts(model):
+    return {c.name.split(", ")[-1]: c.verdict for c in model.report.candidates}
+
+
+def exact():
+    return nn.Sequential(nn.Dropout(0.2), nn.Linear(16, 3))
+
+
+def cancelling():
+    layer = nn.Linear(16, 3)
+    return Forward(
+        lambda m, x: (h := m.layer(m.drop(x))) - 0.8 * h, drop=nn.Dropout(0.3), layer=layer
+    )
+
+
+def scripted():
+    return torch.jit.script(exact())
+
+
+@pytest.mark.parametrize(
+    ("make", "chosen"),
+    [(exact, "forward"), (cancelling, "forward, calibrated per channel"), (scripted, "sampling")],
+)
+@pytest.mark.parametrize("count", [1, 5])
+def test_the_fastest_that_is_close_enough_holds_on_fresh_inputs(make, chosen, count):
+    net, x = make(), torch.randn(128, 16)
+    model = auto(net, count=count, tolerance=0.15)
+    assert model.report.chosen.name.startswith(chosen)
+    truth = mc_dropout(net, x, samples=1000)
+    assert std_error(model(x), truth) < 1.2 * 0.15
+    assert ((model(x).mean - truth.mean).square() / truth.var).mean().sqrt() < 1.2 * 0.15
+
+
+def test_the_report_says_what_became_of_each_candidate():
+    assert list(verdicts(auto(exact())).values())[:2] == [
+        "chosen",
+        "skipped: it cannot be faster than forward",
+    ]
+    model = auto(cancelling())
+    found = verdicts(model)
+    assert found["forward"] == found["calibrated per site"] == "too far"
+    assert found["adjoint"] == "slower"
+    assert model.report.candidates[0].std_error == pytest.approx(1.857, abs=0.05)  # ½ log 41
+    assert "Chose forward, calibrated per channel" in str(model.report)
+    assert len(model.report.plot().axes[0].lines) == 6
+    assert "TorchScript" in verdicts(auto(scripted()))["forward"]
+
+
+def test_without_time_it_still_gives_a_model():
+    model = auto(cancelling(), seconds=1e-3)
+    assert model.method == "sampling"
+    assert verdicts(model)["calibrated per channel"] == "skipped: the time is up"
+
+
+def test_the_choice_is_saved_with_the_options():
+    net, x, file = nn.Sequential(nn.Dropout(0.5), cancelling()), torch.randn(4, 16), io.BytesIO()
+    model, fresh = auto(net, noise=["1.*"]), vp.convert(net)
+    torch.save(model.state_dict(), file)
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_same(fresh(x), model(x))
+    assert fresh.report == model.report
+    fresh.method = "sampling"
+    assert fresh.report is None
+
+
+@pytest.mark.parametrize(
+    ("batches", "options", "message"),
+    [
+        ([], {}, "empty"),
+        ([torch.full((4, 16), torch.nan)], {}, "not finite"),
+        ([torch.ones(4, 16)], {"tolerance": 0}, "positive"),
+        ([torch.ones(4, 16)], {"method": "adjoint"}, "chooses method"),
+    ],
+)
+def test_bad_input(batches, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        vp.auto(exact(), batches, progress=False, **options)
+
+
+def test_advice_has_the_models_options_and_blames_the_right_party():
+    net, x = nn.Sequential(nn.Dropout(0.5), cancelling()), torch.randn(32, 16)
+    advice = vp.compare(vp.convert(net, noise=["1.*"]), x, samples=100).advice
+    assert """vp.convert(net, method="adjoint", noise=('1.*',)) has a std error of 0.0""" in advice
+    assert "input" in vp.compare(vp.convert(net), x * torch.nan, samples=8).advice
+    overflowing = Forward(lambda m, x: m.drop(x * 30).exp().clamp_max(2.0), drop=nn.Dropout(0.5))
+    assert (
+        "forward method's moments are not"
+        in vp.compare(vp.convert(overflowing), x, samples=8).advice
+    )
+
+
+def test_a_dense_output_is_plotted_as_two_maps():
+    model = vp.convert(nn.Sequential(nn.Dropout(0.2), nn.Conv2d(2, 3, 1)))
+    figure = vp.compare(model, torch.randn(2, 2, 5, 7), samples=16).plot()
+    assert [image.get_array().shape for axis in figure.axes for image in axis.images] == [
+        (5, 7)
+    ] * 2

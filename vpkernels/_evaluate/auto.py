@@ -1,0 +1,208 @@
+"""`vp.auto`: the fastest method that is shown to be close enough on this model."""
+
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._convert.choice import Candidate, Choice
+from .._convert.intercept.structure import moments_in
+from .._convert.model import Converted, convert
+from .._convert.noise.draws import copied
+from .._convert.private_copy import plain_copy
+from .._moments import Moments
+from .._seeding import seeded
+from .agreement import Halves, agreement, seconds_of
+from .calibrate import MOST_BATCHES, fit_and_store
+from .examples import Example, bar, read_batches, require_data, sampled, split
+from .monte_carlo import Reference
+from .report import Agreement
+from .subject import Subject
+
+_REFUSALS = NotImplementedError, ValueError, TypeError, RuntimeError
+_CHOSEN_HERE = ("method", "samples", "rho")
+_MOST_SAMPLES = 10000
+_ADJOINT_PASSES = 0.5  # the least that it takes for each output, in plain passes after the noise
+_WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
+_NAMES = {"site": "forward, calibrated per site", "channel": "forward, calibrated per channel"}
+
+
+class Search:
+    """Keeps the reference and each candidate that it has measured, whatever the tolerance."""
+
+    def __init__(
+        self,
+        sampler: Converted,
+        examples: list[Example],
+        tolerance: float,
+        seconds: float,
+        progress: bool,
+    ) -> None:
+        self.start, self.seconds, self.progress = time.perf_counter(), seconds, progress
+        self.net, self.options = sampler._estimator.net, sampler._estimator.options
+        self.kept, held = split(examples)
+        self.reference, self.tried = Reference(sampler), dict[str, tuple[Candidate, Any]]()
+        self.held: list[tuple[Example, list[Halves]]] = []
+        # With these the reference's own error is about half of the tolerance.
+        self.samples = 2 * min(max(round(1 / tolerance**2), 24), _MOST_SAMPLES)
+        for example in bar(held, progress, desc="reference", unit="batch"):
+            counts = (self.samples // 2,) * 2
+            both = [moments_in(self.reference.moments(example.inputs, n)[0]) for n in counts]
+            if not both[0]:
+                raise ValueError("the model has no floating-point output")
+            if not all(y.var.isfinite().all() for half in both for y in half):
+                raise ValueError("the model's own samples are not finite: check it and the batches")
+            parts = [tuple(map(example.counted, pair)) for pair in zip(*both, strict=True)]
+            self.held.append((example, [Halves(pair, counts) for pair in parts]))  # type: ignore[arg-type]
+            if self._spent() * (1 + 1 / len(self.held)) > seconds / 4:
+                break
+        rows = [y.mean.movedim(self.options.batch_dim, 0) for y in both[0] if y.mean.dim() > 1]
+        self.width = sum(y.shape[1:].numel() for y in rows)
+        plain, (args, kwargs) = plain_copy(self.net), copied(held[0].inputs)
+        self.plain_seconds = seconds_of(lambda: plain(*args, **kwargs))
+
+    def _spent(self) -> float:
+        return time.perf_counter() - self.start
+
+    def _converted(self, **changes: Any) -> Converted:
+        return Converted(self.net, 0.0, dataclasses.replace(self.options, **changes))
+
+    def _agreement(self, model: Converted, held: list[tuple[Example, list[Halves]]]) -> Agreement:
+        pairs: list[tuple[Moments, Halves]] = []
+        for example, halves in held:
+            outputs = moments_in(model._estimate(*copied(example.inputs)))
+            pairs += zip(map(example.counted, outputs), halves, strict=True)
+        return agreement(pairs)
+
+    def _measured(self, name: str, model: Converted, found: Agreement) -> Candidate:
+        seconds = seconds_of(Subject(model).timed_call(*self.held[0][0].inputs))
+        errors = found.std_error, found.mean_error
+        verdict = "too far" if all(map(math.isfinite, errors)) else "its moments are not finite"
+        return Candidate(name, verdict, *errors, found.equivalent_samples, seconds)
+
+    def _try(self, name: str, make: Callable[[], Converted]) -> None:
+        if name in self.tried:
+            return
+        try:
+            model = make()
+            self.tried[name] = self._measured(name, model, self._agreement(model, self.held)), model
+        except _REFUSALS as cause:
+            self.tried[name] = Candidate(name, f"refused: {cause}"), None
+
+    def _sampling(self, tolerance: float) -> tuple[Candidate, Converted]:
+        """Both errors fall about as 1 / √samples, so each try tells how many the next needs."""
+        count, held = max(round(0.5 / tolerance**2), 4), self.held[:2]
+        for attempt in range(6):
+            model = self._converted(method="sampling", samples=min(count, _MOST_SAMPLES))
+            found = self._agreement(model, held)
+            excess = (max(found.std_error, found.mean_error) / tolerance) ** 2
+            has_spare = attempt == 0 and excess < 0.7 and count > 4
+            if count >= _MOST_SAMPLES or not (excess > 1 or has_spare):
+                break
+            count = max(math.ceil(1.1 * count * min(max(excess, 0.25), 4)), 4)
+        return self._measured(f"sampling, {model.samples} samples", model, found), model
+
+    def _calibrated(self, per: str) -> Converted:
+        model, left = self._converted(method="forward"), self.seconds - self._spent()
+        if self.kept and not self.kept[0].samples:
+            self.kept = sampled(self.reference, self.kept, None, left / 3, self.progress)
+        # A fit per site takes 40 passes over its batches, and should leave time for the other.
+        left = self.seconds - self._spent()
+        cost = 40 * 3 * (self.tried["forward"][0].seconds or 0)
+        most = min(max(int(left / 4 / max(cost, 1e-9)), 1), MOST_BATCHES["site"] // 2)
+        examples = self.kept[:most] if per == "site" else self.kept
+        with torch.enable_grad():
+            fit_and_store(Subject(model), examples, per, max(0.85 * left, 1.0), self.progress)
+        return model
+
+    def choose(self, tolerance: float) -> Converted:
+        best, model = self._sampling(tolerance)
+        sampling, shown = best, []
+        per_sample = (best.seconds or 0) / model.samples
+
+        def consider(name: str, make: Callable[[], Converted], least_seconds: float) -> Candidate:
+            nonlocal best, model
+            if name not in self.tried and least_seconds >= (best.seconds or 0):
+                shown.append(Candidate(name, f"skipped: it cannot be faster than {best.name}"))
+                return shown[-1]
+            if name not in self.tried and self._spent() > self.seconds and name != "forward":
+                shown.append(Candidate(name, "skipped: the time is up"))
+                return shown[-1]
+            self._try(name, make)
+            found, made = self.tried[name]
+            errors = found.std_error, found.mean_error
+            if all(error is not None and error <= tolerance for error in errors):
+                found = found._replace(verdict="slower")
+                if (found.seconds or 0) < (best.seconds or 0):
+                    best, model = found, made
+            shown.append(found)
+            return found
+
+        forward = consider("forward", lambda: self._converted(method="forward"), 0.0)
+        floor = forward.seconds or 2 * self.plain_seconds
+        consider(
+            "adjoint",
+            lambda: self._converted(method="adjoint"),
+            floor + _ADJOINT_PASSES * self.width * min(per_sample, self.plain_seconds),
+        )
+        for per, name in _NAMES.items():
+            if forward.seconds is None and (per == "site" or "attention" not in forward.verdict):
+                shown.append(Candidate(name, "skipped: refused like the forward method"))
+            else:
+                consider(name, lambda per=per: self._calibrated(per), floor / _WORTH_A_FIT)  # type: ignore[misc]
+        candidates = [
+            c._replace(verdict="chosen") if c is best else c
+            for c in (*shown, sampling if sampling is best else sampling._replace(verdict="slower"))
+        ]
+        model._warned = set()
+        model.report = Choice(tuple(candidates), tolerance, self.samples, self.plain_seconds)
+        return model
+
+
+def auto(
+    net: nn.Module,
+    batches: Iterable[Any],
+    *,
+    tolerance: float = 0.1,
+    seconds: float = 240.0,
+    unpack: Callable[[Any], Any] | None = None,
+    max_batches: int | None = 64,
+    seed: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Converted:
+    """The fastest converted model that is within `tolerance` of MC dropout on held-out rows.
+
+    It tries the forward method, its calibrations and the adjoint method. Sampling, with as many
+    samples as it takes, always succeeds. The result's `report` says how each of them did.
+
+    Args:
+        net: The trained model, which is left as it is.
+        batches: As for `calibrate`: unlabelled inputs like those to come, in batches of the size
+            to come, since the fastest method depends on it. A fifth is held out.
+        tolerance: For the std error, and for the mean's error in stds. 0.1 is about 10%.
+        seconds: The time budget, which the calibrations keep to. The reference for one batch, and
+            the check of the sampling method, are finished however long they take.
+        unpack: Maps a batch of any other form to one that `calibrate` takes.
+        max_batches: The most that are read; None is all.
+        seed: For the search, and for the model if it samples. Timings may still change the choice.
+        progress: Whether to show progress bars.
+        **options: Those of `convert`, such as `outputs` and `noise`, other than the method's.
+    """
+    if not 0 < tolerance < math.inf or not seconds > 0:
+        raise ValueError(f"tolerance and seconds must be positive, got {tolerance} and {seconds}")
+    if taken := [name for name in _CHOSEN_HERE if name in options]:
+        raise TypeError(f"auto chooses {taken[0]} itself; use vp.convert to set it")
+    sampler = convert(net, method="sampling", seed=seed, **options)
+    other = None if seed is None else seed + 1_000_003  # or the reference would repeat its draws
+    with torch.inference_mode(False), torch.no_grad(), seeded(other), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # the chosen model's come at its next call
+        parsed = read_batches(batches, unpack, max_batches, progress, "reading")
+        examples = [Example(batch.inputs) for batch in parsed]
+        require_data(len(examples))
+        return Search(sampler, examples, tolerance, seconds, progress).choose(tolerance)
