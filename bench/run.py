@@ -1,4 +1,4 @@
-"""Run the benchmarks and rewrite the tables and the figure of docs/performance.md."""
+"""Time the kernels and the sampling method, and rewrite their tables in docs/performance.md."""
 
 import argparse
 import json
@@ -23,20 +23,9 @@ def replace_table(page, name, table):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--fashion", type=Path, required=True, help="folder of Fashion-MNIST's idx files"
-    )
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    methods = BENCH / "experiments" / "methods.py"
-    subprocess.run([sys.executable, methods, "--data", args.fashion, "--out", args.out], check=True)
-    (DOCS / "figures" / "accuracy-time.png").write_bytes(
-        (args.out / "accuracy-time.png").read_bytes()
-    )
-    for name in ("methods", "equal-accuracy"):
-        replace_table(DOCS / "performance.md", name, (args.out / f"{name}.md").read_text("utf-8"))
-
     sampling = subprocess.run(
         [sys.executable, BENCH / "sampling.py"], check=True, capture_output=True, text=True
     )
@@ -47,7 +36,7 @@ def main():
         [sys.executable, "-m", "pytest", BENCH, f"--benchmark-json={output}"], check=True
     )
     results = [entry["extra_info"] for entry in json.loads(output.read_text("utf-8"))["benchmarks"]]
-    for table in (tables.speed, tables.against_sampling, tables.memory):
+    for table in (tables.speed, tables.memory):
         replace_table(DOCS / "performance.md", table.__name__, table(results))
 
 

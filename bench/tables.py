@@ -15,13 +15,11 @@ def speed(results):
     columns = [name for name in columns if any(name in r["seconds"] for r in results)]
     rows = []
     for result in results:
-        seconds, target = result["seconds"], result["target"]
+        seconds = result["seconds"]
         floor, time = next(iter(seconds.items()))
-        ours = _ratio(seconds, "ours")
-        goal = f"{target:.3g}{', missed' if float(ours) > target else ''}" if target else ""
-        others = [_ratio(seconds, name) for name in columns]
-        rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", f"**{ours}**", goal, *others])
-    return _table(["work", "floor", "ours", "target", *columns], rows)
+        ours, *others = [_ratio(seconds, name) for name in ("ours", *columns)]
+        rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", f"**{ours}**", *others])
+    return _table(["work", "floor", "ours", *columns], rows)
 
 
 def every_candidate(results):
@@ -33,15 +31,6 @@ def every_candidate(results):
         target = f"{result['target']:.3g}" if result["target"] else ""
         rows.append([result["name"], f"{floor}, {time * 1e3:.3g} ms", target, ratios])
     return _table(["work", "floor", "target", "times, in floors"], rows)
-
-
-def against_sampling(results):
-    rows = [
-        [r["name"], f"{r['seconds']['sampling'] / r['seconds']['ours']:.0f}×"]
-        for r in results
-        if "sampling" in r["seconds"]
-    ]
-    return _table(["work", "faster than 100 samples by the sampling method"], rows)
 
 
 def sampling(results):

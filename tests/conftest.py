@@ -1,5 +1,7 @@
+import functools
 import importlib.util
 import os
+import sys
 import warnings
 
 import pytest
@@ -39,6 +41,9 @@ def pytest_configure(config):
         speed_up_the_interpreter()
     # For the workers and subprocesses to come: threads that spin would starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if hasattr(config, "workerinput"):  # each worker has one core
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
     config.addinivalue_line("markers", "host_only: stays on the CPU whatever --device says")
     if config.getoption("--device") == "sim":
         simulated_device.install()
@@ -57,6 +62,14 @@ class CudaOnHost(native.CudaBackend):
     def launch(self, problem, entry_point=None):
         kernel = getattr(self.kernels, entry_point or native._ENTRY_POINTS[type(problem)])
         kernel(problem, 0, 0, 0, problem.like.dtype)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, one for each of two workers, so that neither is left to finish alone."""
+    items.sort(key=lambda item: "under_sanitizers" not in item.name)
+    for item in [item for item in items if "in_the_interpreter" in item.name]:
+        items.remove(item)
+        items.insert((len(items) + 2) // 2, item)
 
 
 def pytest_generate_tests(metafunc):
@@ -85,6 +98,8 @@ def device(request, monkeypatch):
     if instruction_set:
         kernels = native.CpuBackend(native.extension.instruction_sets[instruction_set])
         monkeypatch.setitem(dispatch.loaded, "cpu", kernels)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # the kernels share out their work
     if "compile" not in request.node.name:
         for owner, allocator in ((torch.Tensor, "new_empty"), (torch, "empty_like")):
             monkeypatch.setattr(owner, allocator, filled_with_nan(getattr(owner, allocator)))
@@ -96,7 +111,8 @@ def device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def fresh_start(request):
     torch.manual_seed(0)
-    torch.compiler.reset()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
     default = request.config.getoption("--device")
     is_placed = "device" in request.fixturenames or request.node.get_closest_marker("host_only")
     torch.set_default_device(None if is_placed or default == "cpu" else default)

@@ -1,9 +1,19 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import StochasticDepth
-from truth import Forward, assert_as_sampled, assert_same, mc_dropout, random_moments, std_error
+from truth import (
+    Forward,
+    assert_as_sampled,
+    assert_same,
+    mc_dropout,
+    random_moments,
+    sample,
+    std_error,
+)
 
 import vpkernels as vp
 from vpkernels._convert.methods.adjoint import covariance
@@ -97,6 +107,22 @@ SOURCES = {
 }
 
 
+def with_drawn_weights(net, x):
+    """Gaussian layers do not sample in their own forward, so torch's stand in for them."""
+    plain, posterior = copy.deepcopy(net), {}
+    for path, layer in list(plain.named_modules()):
+        if isinstance(layer, vp.nn.GaussianLinear | vp.nn.GaussianConv2d):
+            layer.__class__ = nn.Linear if layer.weight.dim() == 2 else nn.Conv2d
+            for name in ("weight", "bias"):
+                var = getattr(layer, f"{name}_log_var").exp()
+                posterior[f"{path}.{name}"] = vp.Moments(getattr(layer, name), var)
+
+    def run(*drawn):
+        return torch.func.functional_call(plain, dict(zip(posterior, drawn, strict=True)), x)
+
+    return sample(run, *posterior.values(), samples=2000)
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_matches_sampling_and_a_row_alone_equals_it_in_a_batch(source):
     net, x = SOURCES[source](), torch.randn(4, 4, 8)
@@ -104,8 +130,11 @@ def test_every_source_matches_sampling_and_a_row_alone_equals_it_in_a_batch(sour
         net = Forward(lambda self, x: self.net(x[:, None]).sum(1), net=net)
     model = adjoint(net.eval())
     out, full = model(x), model.covariance(x)
-    gaussian = source.startswith(("Gaussian w", "Gaussian c"))  # their own forward does not sample
-    sampled = vp.monte_carlo(net, x, samples=2000) if gaussian else mc_dropout(net, x, samples=2000)
+    sampled = (
+        with_drawn_weights(net, x)
+        if "Gaussian" in source and "noise" not in source
+        else mc_dropout(net, x, samples=2000)
+    )
     # Where correlated values meet a strong nonlinearity the method is an approximation.
     approximate = source in ("transformer", "variational LSTM", "max pool")
     assert_as_sampled(out, sampled, 0.12 if approximate else 0.05)
@@ -220,3 +249,26 @@ def test_hugging_face_models_with_padding(family, options):
     batch = {"input_ids": torch.randint(1, 50, (3, 6)) * mask, "attention_mask": mask}
     wrapped = Forward(lambda self: self.net(**batch).logits, net=net)
     assert std_error(adjoint(net)(**batch).logits, mc_dropout(wrapped, samples=500)) < 0.15
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_whole_lstm_layer_equals_its_unrolled_steps_and_sampling(bidirectional, monkeypatch):
+    noise = {"dropout": 0.1, "input_dropout": 0.1, "recurrent_dropout": 0.3}
+    lstm = vp.nn.LSTM(6, 8, 2, bidirectional=bidirectional, **noise)
+    for weight in lstm.parameters():
+        weight.data *= 2
+
+    def forward(m, x, state):
+        out, (h, c) = m.lstm(x, (state, state * 0.5 + 1))
+        return torch.cat([out[0], out[-1], h[0], c[-1]], 1)
+
+    net = Forward(forward, lstm=lstm)
+    inputs = torch.randn(5, 3, 6), 0.3 * torch.randn(2 + 2 * bidirectional, 3, 8)
+    whole = vp.convert(net, method="adjoint")(*inputs)
+    assert_as_sampled(whole, mc_dropout(net, *inputs), 0.15)
+    uncertain = inputs[0], vp.Moments(inputs[1], torch.full_like(inputs[1], 0.1))
+    whole = vp.convert(net, method="adjoint")(*uncertain)
+    monkeypatch.setattr(
+        "vpkernels._convert.methods.adjoint.method.is_linearisable", lambda *_: False
+    )
+    assert_same(whole, vp.convert(net, method="adjoint")(*uncertain), rtol=1e-3, atol=1e-6)

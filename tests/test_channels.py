@@ -56,6 +56,7 @@ def test_a_gain_shrinks_what_rho_cannot():
 def test_maps_at_a_size_that_it_has_not_seen(layers):
     net, x = maps(layers), torch.randn(6, 1, 12, 10)
     del net[4]  # over so few channels a norm is too far from linear for any one pass
+    net[0].bias.data += 2  # so that a dropped channel moves its neighbouring pixels together
     truth, model = mc_dropout(net, x, samples=600), vp.convert(net) if layers is nn else net
     before = std_error(model(x), truth)
     after = calibrated(model, 8, 1, 8, 8)(x)

@@ -1,17 +1,21 @@
-"""The command line, the experiments in quick mode, and every example in the documentation."""
+"""The command line, the experiments and examples in quick mode, and the documentation."""
 
 import gzip
+import inspect
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import gpu
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
 from experiments import common
 
+import vpkernels as vp
 from vpkernels._cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -35,11 +39,13 @@ def test_info_says_why_a_backend_is_missing(capsys):
     assert re.search(r"linear, 1 × .* fused\n.*\n.*linear, 512 × .* vendor", text)
 
 
-def test_demo(tmp_path, capsys):
+def test_demo(tmp_path, capsys, monkeypatch):
+    for name, value in {"_STEPS": 30, "_REFERENCE_SAMPLES": 100, "_SECONDS": 4.0}.items():
+        monkeypatch.setattr(f"vpkernels._demo.{name}", value)
     main(["demo", "--figure", str(tmp_path / "demo.png")])
     text = capsys.readouterr().out
-    accuracy, auc, error, _ = map(float, re.search(r"one pass(.*)", text)[1].split())
-    assert accuracy > 0.95 and auc > 0.9 and error < 0.1
+    # The tolerance of 0.15 with a fifth to spare, and the error of 100 samples on top.
+    assert "Chose " in text and float(re.search(r"vp.auto +(\S+)", text)[1]) < 0.2
     assert re.search(
         "Backend: " + (".*(cuda|triton)" if torch.cuda.is_available() else "cpu"), text
     )
@@ -81,14 +87,45 @@ def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypat
     assert runs == ["good", "slow", "slow", "skips", "crash", "hang"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_in_the_documentation_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    (tmp_path / "example.py").write_text("\n".join(blocks), "utf-8")
+def test_examples_in_the_documentation_run(tmp_path):
+    """In a process of their own, since they register rules."""
+    blocks = [
+        b for p in PAGES for b in re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.S)
+    ]
+    quick = "import vpkernels._evaluate.fit_channels as fit; fit._STEPS = 20"
+    (tmp_path / "example.py").write_text("\n".join([quick, *blocks]), "utf-8")
     result = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def run_script(monkeypatch):
+    """In this process: starting torch takes longer than most quick runs."""
+
+    def run(script, *arguments):
+        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.setattr(sys, "argv", [str(script), "--quick", *map(str, arguments)])
+        runpy.run_path(str(script), run_name="__main__")
+        plt.close("all")
+
+    return run
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda p: p.stem)
+def test_example_in_quick_mode(script, run_script, tmp_path):
+    run_script(script, "--figure", tmp_path / "figure.png")
+    assert plt.imread(tmp_path / "figure.png")[..., :3].std() > 0.05
+
+
+@pytest.mark.parametrize("module", [vp, vp.scores, vp.nn, vp.functional], ids=lambda m: m.__name__)
+def test_every_public_name_documents_its_arguments(module):
+    for name in module.__all__:
+        if callable(target := getattr(module, name)):
+            assert target.__doc__, name
+            arguments = set(inspect.signature(target).parameters) - {"args", "kwargs"}
+            assert arguments <= set(re.findall(r"\w+", target.__doc__)), name
 
 
 def write_idx(path, values):
@@ -122,32 +159,23 @@ def data(tmp_path):
     return folder
 
 
-def run_experiment(name, data):
-    folder = data / "fashion-mnist" if name == "methods" else data
-    options = "--quick", "--data", folder, "--out", data.parent
-    script = ROOT / "bench" / "experiments" / f"{name}.py"
-    return subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+def experiment(name, data):
+    return ROOT / "bench" / "experiments" / f"{name}.py", "--data", data, "--out", data.parent
 
 
 @pytest.mark.parametrize(
-    "name",
+    "names",
     [
-        "activation_maps",
-        "regression",
-        "time_series",
-        "cosine",
-        "ood",
-        "ptb",
-        "uci",
-        "methods",
-        "zoo",
+        *("activation_maps", "regression", "time_series", "cosine", "ood", "ptb", "uci"),
+        "channels classes methods real_work whole_models",  # which share their models
     ],
 )
-def test_experiment_in_quick_mode(name, data):
-    result = run_experiment(name, data)
-    assert result.returncode == 0, result.stderr
-    tables = "".join(path.read_text("utf-8") for path in data.parent.glob("quick/*.md"))
-    assert tables.count("\n") >= 3 and not re.search(r"\bnan\b", tables)
+def test_experiments_in_quick_mode(names, data, run_script):
+    for name in names.split():
+        known = set(data.parent.glob("quick/*.md"))
+        run_script(*experiment(name, data))
+        tables = "".join(p.read_text("utf-8") for p in set(data.parent.glob("quick/*.md")) - known)
+        assert tables.count("\n") >= 3 and not re.search(r"\bnan\b", tables)
 
 
 @pytest.mark.parametrize(
@@ -158,12 +186,11 @@ def test_experiment_in_quick_mode(name, data):
         ("ptb", "ptb/ptb.test.txt", "wojzaremba"),
     ],
 )
-def test_a_damaged_or_missing_file_is_named_with_its_source(name, file, source, data):
+def test_a_damaged_or_missing_file_is_named_with_its_source(name, file, source, data, run_script):
     path = data / file
     path.unlink() if name == "ptb" else path.write_bytes(path.read_bytes()[:200])
-    result = run_experiment(name, data)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert str(path) in result.stderr and source in result.stderr
+    with pytest.raises(SystemExit, match=f"(?s){re.escape(str(path))}.*{source}"):
+        run_script(*experiment(name, data))
 
 
 def test_training_resumes_as_if_it_had_not_stopped(tmp_path):

@@ -305,3 +305,20 @@ def test_models_whose_calls_cannot_be_seen_are_refused():
     ):
         with pytest.raises(TypeError):
             vp.convert(net)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_batch_norm_folded_into_its_convolution_gives_the_same(bias):
+    layer, norm = nn.Conv2d(4, 6, 3, 2, 1, groups=2, bias=bias), nn.BatchNorm2d(6).eval()
+    for values in (norm.weight, norm.bias, norm.running_mean):
+        nn.init.normal_(values)
+    norm.running_var.uniform_(0.5, 2)
+    net, x = nn.Sequential(layer, norm), torch.randn(2, 4, 5, 5)
+    matrix = torch.autograd.functional.jacobian(net, x).view(-1, x.numel())
+    model, uncertain = vp.convert(net, rho=0.2), vp.Moments(x, torch.ones_like(x))
+    model(uncertain)  # which also runs the plain model, to check its noise
+    with torch.profiler.profile() as profile:
+        out = model(uncertain)
+    assert not any("batch_norm" in event.name for event in profile.events())
+    var = 0.8 * matrix.square().sum(1) + 0.2 * matrix.abs().sum(1).square()
+    assert_same(out, vp.Moments(net(x), var.view(out.shape)), rtol=1e-4, atol=1e-5)

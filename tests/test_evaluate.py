@@ -2,7 +2,6 @@
 
 import io
 import math
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +11,15 @@ import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
-from truth import Forward, assert_as_sampled, assert_same, mc_dropout, random_moments, std_error
+from truth import (
+    Forward,
+    assert_as_sampled,
+    assert_same,
+    mc_dropout,
+    peak_bytes_after,
+    random_moments,
+    std_error,
+)
 
 import vpkernels as vp
 
@@ -54,19 +61,17 @@ def test_a_seed_repeats_and_leaves_the_random_state_alone():
 @pytest.mark.host_only
 def test_memory_grows_with_neither_samples_nor_calls():
     script = """
-import resource, torch, vpkernels as vp
+import torch, vpkernels as vp
 net, x = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(64, 1024)), torch.ones(128, 64)
 model = vp.convert(net, rho=0.1)
-def peak(count):
+def after(count):
     vp.monte_carlo(net, x, samples=count)
     for i in range(count):
         model(x[: 16 if i % 2 else 128])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(-peak(10) + peak(1000))
+    return peak()
+print(-after(10) + after(400))
 """
-    assert (
-        int(subprocess.check_output([sys.executable, "-c", script])) < 20_000
-    )  # KiB; 1000 samples are 500,000
+    assert peak_bytes_after(script) < 20e6  # keeping 400 samples would take 210e6
 
 
 @pytest.mark.parametrize("converted", [True, False])

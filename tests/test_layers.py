@@ -1,14 +1,21 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
+import re
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from truth import assert_as_sampled, assert_same, mc_dropout, random_moments, sample, std_error
+from truth import (
+    assert_as_sampled,
+    assert_same,
+    mc_dropout,
+    peak_bytes_after,
+    random_moments,
+    sample,
+    std_error,
+)
 
 import vpkernels as vp
 from vpkernels._convert.intercept.structure import leaves
@@ -50,6 +57,18 @@ def test_twin_is_a_drop_in_and_propagates(name):
     out, sampled = ours(x), mc_dropout(theirs, x, samples=1500)
     torch.testing.assert_close(out.mean, sampled.mean, atol=0.03, rtol=0)
     assert (out.std - sampled.std).norm() < 0.05 * sampled.std.norm()
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in TWINS if not re.match("Linear|Conv|.*Avg|Batch|Flat|Ups", n)]
+)
+def test_a_nonlinear_twins_mean_allows_for_the_variance(name):
+    arguments = ARGUMENTS.get(name[:-2] if name[-2:] in SHAPES else name, ())
+    theirs, ours = getattr(nn, name)(*arguments).eval(), getattr(vp.nn, name)(*arguments).eval()
+    x = random_moments(*SHAPES.get(name[-2:], SHAPES["2d"]))
+    x = vp.Moments(x.mean + 2 * ("sigmoid" in name), x.var)  # where it bends
+    sampled = mc_dropout(theirs, x, samples=20000).mean
+    assert (ours(x).mean - sampled).norm() < 0.35 * (theirs(x.mean) - sampled).norm()
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
@@ -219,17 +238,17 @@ def test_a_trained_lstm_against_mc_dropout():
 
 def test_10000_steps_stay_finite_in_bounded_memory():
     script = """
-import resource, torch, vpkernels as vp
+import torch, vpkernels as vp
 torch.set_grad_enabled(False)
 layer = vp.nn.LSTM(8, 64, input_dropout=0.3, recurrent_dropout=0.3, rho=0.1).eval()
 x = torch.randn(10000, 16, 8)
 layer(x[:1000])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 out, _ = layer(x)
-print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (2 * out.var.nbytes))
+print((peak() - before) / (2 * out.var.nbytes))
 assert out.mean.isfinite().all() and out.var.isfinite().all()
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script])) < 1.8  # all gates: 7
+    assert 0.5 < peak_bytes_after(script) < 1.8  # all gates: 7
 
 
 @pytest.mark.parametrize("convolution", [False, True])
@@ -244,9 +263,11 @@ def test_gaussian_layers_against_sampled_weights(convolution):
         random_moments(2, 2, 3, 3),
         nn.functional.conv2d if convolution else nn.functional.linear,
     )
-    parameters = vp.Moments(layer.weight, layer.weight_var), vp.Moments(layer.bias, layer.bias_var)
+    parameters = [vp.Moments(p, torch.full_like(p, 0.02)) for p in (layer.weight, layer.bias)]
     assert_as_sampled(layer(x), sample(apply, x, *parameters))
-    assert_as_sampled(layer(x.mean), vp.monte_carlo(layer, x.mean, samples=4000))
+    drawn = sample(apply, x.mean, *parameters)
+    assert_as_sampled(layer(x.mean), drawn)
+    assert_as_sampled(vp.monte_carlo(layer, x.mean, samples=4000), drawn)
     assert_same(vp.convert(layer)(x), layer.eval()(x))
 
 

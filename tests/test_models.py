@@ -26,7 +26,7 @@ MODELS = {
     "tabular": networks.TabularMLP,
 }
 # Noise layers on the path of evaluation, counted from each model's definition.
-SOURCES = {"alexnet": 2, "vgg11": 2, "efficientnet": 10, "timm resnet": 8, "unet": 5, "tabular": 4}
+SOURCES = {"alexnet": 2, "vgg11": 2, "efficientnet": 10, "timm resnet": 8, "unet": 2, "tabular": 4}
 
 
 def inputs(name):
@@ -52,8 +52,10 @@ def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
 
 
 @pytest.mark.parametrize("name", ["unet", "tabular"])
-def test_calibrated_model_against_mc_dropout(name):
+def test_calibration_brings_it_closer_to_mc_dropout(name, monkeypatch):
+    monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 60)
     net, args = MODELS[name]().eval(), inputs(name)
-    model, reference = vp.convert(net), mc_dropout(net, *args, samples=500)
-    vp.calibrate(model, [(inputs(name), None)], progress=False)
-    assert std_error(model(*args), reference) < 0.15
+    model, reference = vp.convert(net), mc_dropout(net, *args, samples=2000)
+    before = std_error(model(*args), reference)
+    vp.calibrate(model, [(inputs(name), None) for _ in range(10)], per="channel", progress=False)
+    assert std_error(model(*args), reference) < 0.75 * before

@@ -6,8 +6,9 @@ import warnings
 
 import pytest
 import torch
+from definition import in_float64
 from torch.utils.checkpoint import checkpoint
-from truth import assert_near, in_float64, random_moments
+from truth import assert_near, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf

@@ -7,7 +7,7 @@ from torch import nn
 from truth import (
     Forward,
     assert_as_sampled,
-    assert_same,
+    assert_near,
     mc_dropout,
     random_moments,
 )
@@ -109,27 +109,79 @@ OPS = [
 ]
 
 
+def jacobian(op, x):
+    return torch.autograd.functional.jacobian(lambda x: op(x.clone()), x).reshape(-1, x.numel())
+
+
+def converted(op, **options):
+    return vp.convert(Forward(lambda _, x: op(x)), **options)
+
+
 @pytest.mark.parametrize("method", ["forward", "adjoint"])
 @pytest.mark.parametrize("op", OPS, ids=range(len(OPS)))
-def test_op_against_sampling(op, method):
+def test_op_against_linear_algebra_or_sampling(op, method):
     x = random_moments(2, 3, 4)
     x = vp.Moments(x.mean / 2, x.var + 0.3)
-    net = Forward(lambda _, x: op(x))
     with torch.inference_mode():
-        out = vp.convert(net, method=method)(x)
-    assert_as_sampled(out, mc_dropout(net, x, samples=3000), 0.07)
+        out = converted(op, method=method)(x)
+    matrix = jacobian(op, x.mean)
+    if torch.equal(matrix, jacobian(op, -7 * x.mean)):
+        var = matrix.square() @ x.var.flatten()
+        assert_near(out, (op(x.mean.clone()), var.view(out.shape)), 1e-5)
+    else:  # a maximum of several, and a softmax, are approximations; sampling's own error is 0.01
+        is_approximate = {"amax", "max", "softmax"} & set(op.__code__.co_names)
+        sampled = mc_dropout(Forward(lambda _, x: op(x)), x, samples=20000)
+        assert_as_sampled(out, sampled, 0.07 if is_approximate else 0.02)
 
 
-@pytest.mark.parametrize("op", OPS, ids=range(len(OPS)))
-def test_op_compiles(op):
-    model, x = vp.convert(Forward(lambda _, x: op(x))), random_moments(2, 3, 4)
-    masked = "MASK" in op.__code__.co_names  # boolean indexing has a data-dependent shape
-    whole = op not in (fill_buffer, with_a_graph_break)  # Dynamo cannot trace plain[i] = our value
-    whole &= op is not product_of_two or torch.__version__ >= "2.14"  # nor, before, our @ our
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x[0] - 2 * x[1],
+        lambda x: x.sum((0, 2)),
+        lambda x: x.mean(1),
+        lambda x: x.cumsum(2),
+        lambda x: torch.zeros(2, 2, 4).index_add(1, torch.tensor([0, 1, 0]), x),
+        lambda x: x @ (CONSTANT[0] - 1.2).T,
+        lambda x: (CONSTANT.mT - 1.5) @ x,
+        lambda x: F.linear(x, CONSTANT[0] - 1.2),
+        lambda x: F.conv1d(x, CONSTANT[..., :2] - 1.4, padding=1),
+        lambda x: F.conv_transpose1d(x, CONSTANT.transpose(0, 1) - 1.4, stride=2),
+        lambda x: F.avg_pool1d(x, 3, 1, 1),
+        lambda x: F.adaptive_avg_pool1d(x, 3),
+        lambda x: F.interpolate(x[None], scale_factor=2, mode="bilinear"),
+    ],
+)
+def test_rho_reaches_every_sum(op):
+    x = random_moments(2, 3, 4)
+    matrix, out = jacobian(op, x.mean), converted(op, rho=0.3)(x)
+    var = 0.7 * matrix.square() @ x.var.flatten() + 0.3 * (matrix.abs() @ x.std.flatten()) ** 2
+    assert_near(out.var.flatten(), var, 1e-5)
+
+
+def compiles_whole(op):
+    """Dynamo cannot trace plain[i] = our value, nor before 2.14 our @ our. A boolean index gives a
+    shape that depends on the data."""
+    is_traced = op is not product_of_two or torch.__version__ >= "2.14"
+    return is_traced and op not in (fill_buffer, with_a_graph_break)
+
+
+def is_masked(op):
+    return "MASK" in op.__code__.co_names
+
+
+@pytest.mark.parametrize(
+    ("whole", "masked"),
+    [(True, False), (True, True), (False, False)],
+    ids=["whole", "masks", "breaks"],
+)
+def test_ops_compile(whole, masked):
+    ops = [op for op in OPS if (compiles_whole(op), is_masked(op)) == (whole, masked)]
+    model, x = converted(lambda x: [op(x.clone()) for op in ops]), random_moments(2, 3, 4)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=masked):
-        assert_same(torch.compile(model, fullgraph=whole, backend="eager")(x), model(x))
+        assert_near(torch.compile(model, fullgraph=whole, backend="eager")(x), model(x), 1e-6)
     if whole and not masked:
-        assert_same(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+        assert_near(torch.export.export(model, (x,), strict=True).module()(x), model(x), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from definition import in_float64
 from torch import nn
-from truth import assert_near, assert_same, in_float64, random_moments
+from truth import assert_near, assert_same, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -74,7 +75,10 @@ def test_compiles_once_with_the_fused_ops_for_any_batch_length_and_rho(name):
 
     def inductor(graph, inputs):
         graphs.append(str(graph.graph))
-        return torch._inductor.compile(graph, inputs)
+        # Inductor takes a minute for each cold graph. The CNN has every kind of op around ours.
+        return torch._dynamo.lookup_backend("inductor" if name == "cnn" else "aot_eager")(
+            graph, inputs
+        )
 
     compiled = torch.compile(model, fullgraph=True, dynamic=None, backend=inductor)
     for step, batch in enumerate((128, 16, 128, 17)):
@@ -238,3 +242,13 @@ assert results == [1, 1, 1] and "cpu" not in vp.available_backends()
 assert len(caught) == 1 and "reference" in str(caught[0].message)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.host_only
+def test_an_exported_convolution_has_no_product_for_a_rho_of_zero():
+    def convolutions(rho):
+        net = nn.Sequential(nn.Dropout(0.2), nn.Conv1d(2, 2, 1))
+        program = torch.export.export(vp.convert(net, rho=rho), (torch.ones(1, 2, 3),))
+        return sum("conv1d" in str(node.target) for node in program.graph.nodes)
+
+    assert (convolutions(0.0), convolutions(0.1)) == (2, 3)

@@ -1,7 +1,13 @@
-"""Independent truth: numerical integration and sampling, with no code of the package in them."""
+"""Independent truth: numerical integration and sampling, which take nothing from the package but
+the pair `Moments`."""
 
 import copy
+import random
+import subprocess
+import sys
+import warnings
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -38,13 +44,39 @@ def sample(f, *inputs, samples=20000):
 @torch.no_grad()
 def mc_dropout(net, *args, samples=4000, train=None, pick=lambda y: y):
     """Sets the flags itself: `train` picks the modules, by default all but batch norm."""
-    net = copy.deepcopy(net)
-    for module in net.modules():
-        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-        module.training = not is_batch_norm if train is None else train(module)
-    draws = [pick(net(*[copy.deepcopy(draw(x)) for x in args])) for _ in range(samples)]
-    var, mean = torch.var_mean(torch.stack(draws), 0)
+
+    def sampler():
+        twin = copy.deepcopy(net)
+        for module in twin.modules():
+            is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+            module.training = not is_batch_norm if train is None else train(module)
+        return lambda _: pick(twin(*[copied(draw(x)) for x in args]))
+
+    def copied(x):
+        return x.clone() if torch.is_tensor(x) else copy.deepcopy(x)
+
+    try:  # one call for all samples, unless torch cannot map the model or Python draws too
+        state = random.getstate(), np.random.get_state()[1:3]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            draws = torch.vmap(sampler(), randomness="different", chunk_size=500)(
+                torch.empty(samples)
+            )
+        np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), state)
+    except (RuntimeError, AssertionError):
+        draws = torch.stack(list(map(sampler(), range(samples))))
+    var, mean = torch.var_mean(draws, 0)
     return vp.Moments(mean, var)
+
+
+def peak_bytes_after(script):
+    """The number that a new process prints, in which `peak()` is its most memory so far.
+    `ru_maxrss` would not do: a child starts with its parent's."""
+    peak = """
+def peak():
+    return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    return float(subprocess.check_output([sys.executable, "-c", peak + script]))
 
 
 def std_error(ours, reference):
@@ -78,12 +110,6 @@ def to_double(value):
     if isinstance(value, tuple | list):
         return type(value)(map(to_double, value))
     return value.detach().cpu().double() if isinstance(value, torch.Tensor) else value
-
-
-def in_float64(function, *args, **kwargs):
-    """The definition: the reference backend in double precision."""
-    with vp.backend("reference"), torch.device("cpu"):
-        return function(*to_double(args), **{k: to_double(v) for k, v in kwargs.items()})
 
 
 def assert_near(actual, expected, tolerance):

@@ -1,7 +1,7 @@
 """A trained network's uncertainty in one pass, by propagating means and variances."""
 
 from . import functional, nn, scores
-from ._convert.model import convert
+from ._convert.convert import convert
 from ._convert.rules.table import register_rule
 from ._evaluate.auto import auto
 from ._evaluate.calibrate import calibrate

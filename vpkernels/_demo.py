@@ -1,102 +1,80 @@
-"""Train a dropout CNN on seven of scikit-learn's digits; its uncertainty should flag the others."""
+"""Train a small network to clean up noisy digits, and map where it is unsure."""
 
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from . import Moments, calibrate, convert, monte_carlo, scores
+from . import Moments, auto, convert, monte_carlo
+from ._evaluate.agreement import seconds_of
 from ._evaluate.std_error import log_std_ratio
 from ._survey import describe_backend
 
-_KNOWN_CLASSES = 7
-_REFERENCE_SAMPLES = 2000
+_SIDE, _SHOWN = 16, 6
+_STEPS, _REFERENCE_SAMPLES, _SECONDS, _TOLERANCE = 400, 400, 40.0, 0.15
 
 
-def _trained_cnn(images: Tensor, labels: Tensor) -> nn.Module:
-    net = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Dropout(0.25)),
-        *(nn.Linear(512, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, _KNOWN_CLASSES)),
-    ).to(images.device)
-    optimiser = torch.optim.Adam(net.parameters(), 2e-3)
-    for _ in range(40):
-        for batch in torch.randperm(len(images)).split(64):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(net(images[batch]), labels[batch]).backward()
-            optimiser.step()
+def _trained(noisy: Tensor, clean: Tensor) -> nn.Module:
+    def block(inputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, 16, 3, padding=1), nn.ReLU(), nn.Dropout(0.2)]
+
+    net = nn.Sequential(*block(1), *block(16), *block(16), nn.Conv2d(16, 1, 3, padding=1))
+    optimiser = torch.optim.Adam(net.to(noisy.device).parameters(), 4e-3)
+    for rows in torch.randint(len(noisy), (_STEPS, 16)):
+        optimiser.zero_grad()
+        F.mse_loss(net(noisy[rows]), clean[rows]).backward()
+        optimiser.step()
     return net.eval()
 
 
-def _timed(estimate: Callable[[], Moments], repeats: int) -> tuple[Moments, float]:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = estimate().rearrange(Tensor.cpu)  # which waits for a GPU
-        times.append(time.perf_counter() - start)
-    return result, min(times)
+def _draw(path: Path, rows: dict[str, Tensor]) -> None:
+    figure = Figure(figsize=(9.4, 4.8), layout="constrained")
+    grid, maps = figure.subplots(len(rows), _SHOWN), list(rows.values())[2:]
+    for index, (axes, (title, images)) in enumerate(zip(grid, rows.items(), strict=True)):
+        top, colours = (1.0, "gray") if index < 2 else (float(maps[-1][:_SHOWN].max()), "magma")
+        for axis, image in zip(axes, images, strict=False):
+            axis.imshow(image[0].cpu(), cmap=colours, vmin=0, vmax=top)
+            axis.set(xticks=[], yticks=[])
+        axes[0].set_ylabel(title, rotation=0, ha="right", va="center", fontsize=12)
+    figure.savefig(path, dpi=100)
 
 
-def _draw(path: Path, ours: Moments, reference: Moments, score: Tensor, unseen: Tensor) -> None:
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    left.scatter(reference.std, ours.std, s=4, alpha=0.3, linewidths=0)
-    left.axline((0, 0), slope=1, color="black", linewidth=0.8)
-    left.set(
-        xlabel=f"std of {_REFERENCE_SAMPLES} samples", ylabel="std from one pass", title="Logits"
-    )
-    bins = torch.linspace(0, float(score.max()), 30).tolist()
-    right.hist(score[~unseen], bins, alpha=0.7, label="digits 0 to 6, trained on")
-    right.hist(score[unseen], bins, alpha=0.7, label="digits 7 to 9, never seen")
-    right.set(
-        xlabel="mutual information (nats)", ylabel="images", title="Uncertainty from one pass"
-    )
-    right.legend()
-    figure.savefig(path, dpi=120)
-
-
+@torch.no_grad()
 def run_demo(figure: Path) -> None:
     torch.manual_seed(0)
-    digits = load_digits()
-    order = torch.randperm(len(digits.target))
-    images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
-    labels = torch.tensor(digits.target)[order]
-    known = labels[:1300] < _KNOWN_CLASSES
-    train, test, truth = images[:1300][known], images[1300:], labels[1300:]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    train, test = train.to(device), test.to(device)
-    unseen = truth >= _KNOWN_CLASSES
-    print(
-        f"Training on {len(train)} images of the digits 0 to 6; testing on {len(test)} of all ten."
-    )
-    net = _trained_cnn(train, labels[:1300][known].to(device))
+    digits = torch.tensor(load_digits().images, dtype=torch.float32, device=device)[:, None] / 16
+    clean = F.interpolate(digits, _SIDE, mode="bilinear")
+    noisy = clean + 0.2 * torch.randn_like(clean)
+    print("Training a network with dropout to take the noise out of scikit-learn's digits.")
+    with torch.enable_grad():
+        net = _trained(noisy[:1500], clean[:1500])
+    model = auto(net, noisy[:640].split(32), tolerance=_TOLERANCE, seconds=_SECONDS)
+    print(f"\n{model.report}\n")
 
-    model, adjoint = convert(net), convert(net, method="adjoint")
-    calibrate(model, [train[:256]], progress=False)
-    with torch.no_grad():
-        reference = monte_carlo(net, test, samples=_REFERENCE_SAMPLES).rearrange(Tensor.cpu)
-        results = {
-            "MC dropout, 10 samples": _timed(lambda: monte_carlo(net, test, samples=10), 3),
-            "MC dropout, 100 samples": _timed(lambda: monte_carlo(net, test, samples=100), 1),
-            "vpkernels, one pass": _timed(lambda: model(test), 5),
-            "vpkernels, adjoint": _timed(lambda: adjoint(test), 3),
-        }
-    print(f"\n{'':24} accuracy  OOD AUC  std error  time (ms)")
-    for name, (logits, seconds) in results.items():
-        accuracy = (logits.mean.argmax(1) == truth)[~unseen].float().mean()
-        auc = roc_auc_score(unseen, scores.mutual_information(logits))
-        error = log_std_ratio(logits.var, reference.var).square().mean().sqrt()
-        print(f"{name:24} {accuracy:8.3f} {auc:8.3f} {error:10.3f} {seconds * 1e3:10.1f}")
+    test = noisy[-32:]
+    reference = monte_carlo(net, test, samples=_REFERENCE_SAMPLES)
+    samplers = {n: convert(net, method="sampling", samples=n) for n in (10, 100)}
+    results: dict[str, tuple[Moments, float]] = {}
+    print(f"{'on 32 unseen images':24} std error  time (ms)")
+    for name, method in {
+        "vp.auto": model,
+        **{f"{n} samples": s for n, s in samplers.items()},
+    }.items():
+        results[name] = method(test), seconds_of(lambda method=method: method(test)) * 1e3  # type: ignore[misc]
+        error = log_std_ratio(results[name][0].var, reference.var).square().mean().sqrt()
+        print(f"{name:24} {error:9.3f} {results[name][1]:10.1f}")
+    (ours, time), (sampled, sampled_time) = results["vp.auto"], results["100 samples"]
+    how = "one pass" if model.method == "forward" else "vp.auto"
+    maps = {
+        f"uncertainty from\n{how}: {time:.0f} ms": ours.std,
+        f"uncertainty from\n100 samples: {sampled_time:.0f} ms": sampled.std,
+    }
+    _draw(figure, {"noisy input": test, "the network's\noutput": ours.mean, **maps})
     print(
-        "\nOOD AUC: how well mutual information tells the unseen digits from the others.\n"
-        f"Std error: root mean square of log(std / std of {_REFERENCE_SAMPLES} samples).\n"
-        f"Backend: {describe_backend(test)}"
+        f"\nStd error: root mean square of log(std / std of {_REFERENCE_SAMPLES} samples).\n"
+        f"Backend: {describe_backend(test)}\nFigure: {figure}"
     )
-    ours = results["vpkernels, one pass"][0]
-    _draw(figure, ours, reference, scores.mutual_information(ours), unseen)
-    print(f"Figure: {figure}")

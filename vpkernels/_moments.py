@@ -57,10 +57,11 @@ def check_pair(mean: Tensor, var: Tensor) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """A mean and a variance of one shape. Unpacks as `mean, var`, but is not a tuple.
+    """A `mean` and a `var` of one shape. It unpacks as the two, but is not a tuple.
 
     `+`, `-` and `*` take their operands as independent, unless both are the same object.
-    A plain tensor or number is a certain value.
+    A plain tensor or number is a certain value. It has `.std`, `.shape`, `.to_distribution()`, and
+    `.rearrange(f)`, which applies to both tensors a function that only moves data.
     """
 
     mean: Tensor

@@ -38,7 +38,7 @@ def _probabilities(value: Value) -> Tensor:
 
 
 def softmax_entropy(probabilities: Value, *, dim: int = -1) -> Tensor:
-    """The entropy, in nats, of mean class probabilities that sum to 1 along `dim`."""
+    """The entropy, in nats, of mean class `probabilities` that sum to 1 along `dim`."""
     p = _probabilities(probabilities)
     if ((p.sum(dim) - 1).abs() > 0.05).any():
         raise ValueError(
@@ -48,7 +48,7 @@ def softmax_entropy(probabilities: Value, *, dim: int = -1) -> Tensor:
 
 
 def sigmoid_entropy(probabilities: Value, *, dim: int = -1) -> Tensor:
-    """The binary entropy of each mean probability, averaged along `dim`."""
+    """The binary entropy of each of the mean `probabilities`, averaged along `dim`."""
     p = _probabilities(probabilities)
     return (torch.special.entr(p) + torch.special.entr(1 - p)).mean(dim)
 
@@ -77,7 +77,7 @@ def class_probabilities(
 def mutual_information(logits: Value, covariance: Tensor | None = None, *, dim: int = -1) -> Tensor:
     """The entropy of the expected softmax less its expected entropy (BALD), in nats.
 
-    The arguments are those of `class_probabilities`. The result lacks the axis `dim`.
+    `logits` and `covariance` are as for `class_probabilities`. The result lacks the axis `dim`.
     """
     return entropies(*_over_logits(logits, covariance, dim), dim)[1]
 

@@ -23,7 +23,10 @@ def calibrated(args, name, task, per):
     model = vp.convert(task.net, **task.options)
 
     def fit():
-        began, options = time.perf_counter(), {"seconds": 0.5, "samples": 4} if args.quick else {}
+        began, options = (
+            time.perf_counter(),
+            {"seconds": 0.5, "samples": 4} if args.quick else {"seconds": args.seconds},
+        )
         vp.calibrate(model, task.batches, per=per, seed=args.seed, **options)
         return model.rho.state_dict(), time.perf_counter() - began
 
@@ -40,10 +43,13 @@ def passes(task, model):
     return f"{ours / plain:.1f}"
 
 
-def auc(task, model):
-    """How well an input's mean std tells the other data set from the familiar one."""
-    scores = [call(model, batch).std.flatten(1).mean(1) for batch in (task.test, task.unfamiliar)]
-    return roc_auc_score([0] * len(scores[0]) + [1] * len(scores[1]), torch.cat(scores))
+def aucs(task, model):
+    """How well an input's mean mutual information, and its logits' mean std, tell the other data
+    set from the familiar one."""
+    results = [model.classify(batch, class_dim=1) for batch in (task.test, task.unfamiliar)]
+    labels = [0] * len(task.test) + [1] * len(task.unfamiliar)
+    scores = zip(*[(r.mutual_information, r.logits.std) for r in results], strict=True)
+    return [roc_auc_score(labels, torch.cat(s).reshape(len(labels), -1).mean(1)) for s in scores]
 
 
 def refinement(task, truth):
@@ -79,13 +85,14 @@ def main():
             other = reference(args, name, task, "unfamiliar")
             errors = [std_error(call(m, task.unfamiliar), other) for m in (by_site, model)]
             sampler = vp.convert(task.net, method="sampling", samples=100, seed=args.seed)
-            unfamiliar.append([name, *errors, auc(task, model), auc(task, sampler)])
+            pairs = zip(aucs(task, model), aucs(task, sampler), strict=True)
+            unfamiliar.append([name, *errors, *[f"{a:.3f} ({b:.3f})" for a, b in pairs]])
         if name.startswith("LSTM"):
             refined = list(refinement(task, truth))
         print(familiar[-1], unfamiliar[-1:], flush=True)
     header = ["std error, per site", "per channel", "mean error", "rank correlation", "passes"]
     report(args.out / "channels.md", ["model", *header, "fit (s)"], familiar)
-    header = ["model", "std error, per site", "per channel", "AUC, per channel", "100 samples"]
+    header = ["model", "std error, per site", "per channel", "AUC, BALD", "AUC, logits' std"]
     report(args.out / "unfamiliar.md", header, unfamiliar)
     report(args.out / "refinement.md", ["h_samples", "std error", "mean error", "passes"], refined)
 

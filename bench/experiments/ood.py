@@ -1,7 +1,6 @@
 """Out-of-distribution detection with a CNN trained on Fashion-MNIST."""
 
 import copy
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from tqdm import tqdm
 import vpkernels as vp
 
 OTHER_SETS = list(IMAGE_SETS)[1:]
-PATIENCE, FIRST_DROPOUT, LOGIT_DRAWS = 10, 5, 2000
+PATIENCE, FIRST_DROPOUT = 10, 5
 LONG_RUN = "MC dropout, many samples"
 LOSSES = {
     "sigmoid": lambda logits, y: F.binary_cross_entropy_with_logits(
@@ -49,17 +48,6 @@ def train(head, training, validation, path, epoch_count):
     return nn.Sequential(*best).eval()
 
 
-def softmax_of_gaussian(adjoint, correlated, x):
-    """Draws logits from the adjoint method's Gaussian, with or without their correlations. This
-    tells the softmax rule's own error from that of taking the logits as independent."""
-    covariance = adjoint.covariance(x)
-    covariance = covariance if correlated else covariance * torch.eye(10)
-    values, vectors = torch.linalg.eigh(covariance)
-    noise = torch.randn(LOGIT_DRAWS, 10, generator=torch.Generator().manual_seed(0))
-    draws = adjoint(x).mean[:, None] + noise @ (vectors * values.clamp_min(0).sqrt()[:, None]).mT
-    return vp.Moments(*reversed(torch.var_mean(draws.softmax(-1), 1)))
-
-
 def evaluate(net, head, validation, test, image_sets, args):
     """Both scores of every method on every set. The convolutions are certain, so they run once."""
     features = [in_batches(net[:FIRST_DROPOUT], images) for images in image_sets]
@@ -73,10 +61,6 @@ def evaluate(net, head, validation, test, image_sets, args):
         "exact": vp.convert(top),
         "adjoint": vp.convert(top, method="adjoint"),
     }
-    if head == "softmax":
-        logits = vp.convert(net[FIRST_DROPOUT:], method="adjoint")
-        methods["adjoint logits, independent"] = partial(softmax_of_gaussian, logits, False)
-        methods["adjoint logits, covariance"] = partial(softmax_of_gaussian, logits, True)
     for name in ("probit", "exact"):
         vp.calibrate(methods[name], [held_out], objective="likelihood")
     entropy = vp.scores.sigmoid_entropy if head == "sigmoid" else vp.scores.softmax_entropy
@@ -136,7 +120,7 @@ def main():
         type=int,
         nargs=2,
         default=[100, 100],
-        help="at most, for the sigmoid and the softmax head",
+        help="at most, for the sigmoid and the softmax head; 0 leaves one out",
     )
     options.add_argument("--images", type=int, default=1000, help="scored from each set")
     options.add_argument("--samples", type=int, default=2000, help="for the long MC run")
@@ -154,6 +138,8 @@ def main():
 
     rows, leads = [], []
     for (head, count), epoch_count in zip(seeds.items(), args.epochs, strict=True):
+        if epoch_count == 0:
+            continue
         runs = []
         for seed in range(args.seed, args.seed + count):
             torch.manual_seed(seed)

@@ -31,6 +31,7 @@ def task_options(description):
     options = parser(description, data=DATA_HELP)
     options.add_argument("--fashion", type=Path, help=FASHION_HELP)
     options.add_argument("--models", nargs="+", help="only those whose names start so")
+    options.add_argument("--seconds", type=float, default=600, help="the budget of each fit")
     return options
 
 

@@ -3,7 +3,8 @@ import math
 
 import pytest
 import torch
-from truth import assert_near, assert_same, in_float64, integrate, random_moments
+from definition import in_float64
+from truth import assert_near, assert_same, integrate, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf

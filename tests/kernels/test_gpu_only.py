@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from truth import assert_near, assert_same, in_float64, random_moments
+from definition import in_float64
+from truth import assert_near, assert_same, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf

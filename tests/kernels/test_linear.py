@@ -4,7 +4,8 @@ import random
 
 import pytest
 import torch
-from truth import assert_near, assert_same, in_float64, random_moments
+from definition import in_float64
+from truth import assert_as_sampled, assert_near, assert_same, random_moments, sample
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -166,3 +167,13 @@ def test_a_changed_weight_is_seen_at_once(device):
 def test_max_pool_matches_float64(device, window):
     x = random_moments(2, 3, 23, 37, device=device)
     assert_near(vf.max_pool2d(x, *window), in_float64(vf.max_pool2d, x, *window), 1e-4)
+
+
+def test_gaussian_weights_against_drawn_weights(device):
+    x, weight, bias = random_moments(3, 5), random_moments(4, 5), random_moments(4)
+    drawn = sample(lambda x, w, b: torch.nn.functional.dropout(x, 0.2) @ w.T + b, x, weight, bias)
+    x, weight, bias = (t.rearrange(lambda t: t.to(device)) for t in (x, weight, bias))
+    out = vf.linear(
+        x, weight.mean, bias.mean, dropout=0.2, weight_var=weight.var, bias_var=bias.var
+    )
+    assert_as_sampled(out.rearrange(torch.Tensor.cpu), drawn, 0.02)

@@ -2,7 +2,8 @@ import copy
 
 import pytest
 import torch
-from truth import assert_as_sampled, assert_near, in_float64, random_moments
+from definition import in_float64
+from truth import assert_as_sampled, assert_near, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from truth import assert_near, in_float64, random_moments
+from definition import in_float64
+from truth import assert_near, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf

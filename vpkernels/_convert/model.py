@@ -1,18 +1,17 @@
-"""`vp.convert` and the module that it returns."""
+"""The module that `vp.convert` returns."""
 
 import contextlib
 import dataclasses
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._compat import is_exporting, uncompiled
-from .._options import Approx
 from ..functional._channels import following
 from ..nn._base import HasRho, Switchable
 from .choice import Choice, loaded_choice
@@ -21,9 +20,8 @@ from .estimator import Estimator
 from .intercept.dynamo import prepare_dynamo
 from .intercept.scope import describe
 from .method import Reading
-from .noise.parameters import checked_weight_var
-from .options import Options, make_options
-from .private_copy import hollow_copy, plain_copy, unwrapped
+from .options import Options
+from .private_copy import hollow_copy, plain_copy
 from .rho_table import RhoTable
 from .stored import as_tensor, from_tensor, loaded_options, saved_options, traits_of
 
@@ -53,7 +51,11 @@ def _refresh_before_tracing() -> None:
 
 
 class Converted(Switchable):
-    """Returns what the model does, with Moments for each floating-point tensor."""
+    """Called like the model, it returns the same, with Moments for each floating-point tensor.
+
+    It ignores `train()` and `eval()`. `.to()` and `load_state_dict` act on the shared parameters.
+    `method`, `approx`, `samples` and `seed` can be set.
+    """
 
     _is_converted = True
     _estimator: Estimator
@@ -285,41 +287,3 @@ class Converted(Switchable):
 
 def _is_option(key: str) -> bool:
     return key in ("options", "report") or key.startswith("weight_var.")
-
-
-def convert(
-    net: nn.Module,
-    *,
-    rho: float = 0.0,
-    approx: Approx = "exact",
-    method: Literal["forward", "adjoint", "sampling"] = "forward",
-    weight_var: Mapping[str, Tensor] | None = None,
-    training: Mapping[str, bool] | None = None,
-    noise: Sequence[str] | None = None,
-    outputs: Callable[[Any], Any] | None = None,
-    batch_dim: int = 0,
-    max_outputs: int = 256,
-    samples: int = 30,
-    seed: int | None = None,
-) -> Converted:
-    """A module that is called like `net` and returns the mean and variance of its MC dropout.
-
-    It shares `net`'s parameters, follows changes to `net`, and leaves `net` as it is.
-
-    rho: the ρ of every site that `vp.calibrate` has not fitted.
-    method: "forward" is one pass; "adjoint" keeps correlations, for one more pass per output value;
-        "sampling" is MC dropout itself, batched, and takes any model.
-    weight_var: posterior variances of linear and convolution parameters, by parameter name.
-    training: module paths to run as in training (True) or evaluation (False), where it is unclear.
-    noise: glob patterns; only the noise of modules whose path, or an ancestor's, matches is on.
-    outputs: a function of torch ops applied to `net`'s result, to choose what is returned.
-    batch_dim: the outputs' batch axis, for the adjoint method and for covariances.
-    max_outputs: the most values per row that the adjoint method takes on.
-    samples, seed: of the sampling method. With a seed every call draws the same masks.
-    """
-    net = unwrapped(net)
-    options = make_options(
-        checked_weight_var(net, weight_var), training, noise, method=method, approx=approx,
-        outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
-    )  # fmt: skip
-    return Converted(net, rho, options)

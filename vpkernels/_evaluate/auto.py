@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from .._convert.choice import Candidate, Choice
+from .._convert.convert import convert
 from .._convert.intercept.structure import moments_in
-from .._convert.model import Converted, convert
+from .._convert.model import Converted
 from .._convert.noise.draws import copied
 from .._convert.private_copy import plain_copy
 from .._moments import Moments
@@ -58,7 +59,7 @@ class Search:
             if not all(y.var.isfinite().all() for half in both for y in half):
                 raise ValueError("the model's own samples are not finite: check it and the batches")
             parts = [tuple(map(example.counted, pair)) for pair in zip(*both, strict=True)]
-            self.held.append((example, [Halves(pair, counts) for pair in parts]))  # type: ignore[arg-type]
+            self.held.append((example, [Halves(pair, counts) for pair in parts]))
             if self._spent() * (1 + 1 / len(self.held)) > seconds / 4:
                 break
         rows = [y.mean.movedim(self.options.batch_dim, 0) for y in both[0] if y.mean.dim() > 1]

@@ -117,7 +117,15 @@ def compare(
     samples: int = 400,
     seed: int | None = None,
 ) -> Report:
-    """Measure a converted model, or one built from vp.nn layers, against its own MC dropout."""
+    """Measure a converted model, or one built from vp.nn layers, against its own MC dropout.
+
+    Args:
+        model: Of any method.
+        args: One input, or a tuple of the model's arguments.
+        kwargs: Its keyword arguments.
+        samples: Of the reference, at least 8.
+        seed: Makes the reference repeatable, and spares the global generator.
+    """
     check_samples(samples, least=8)
     subject, call = Subject(model), as_call(args, kwargs)
     propagated: dict[str, Moments] = {}

@@ -61,7 +61,7 @@ def read_batches(
     if isinstance(batches, Tensor | Mapping | Moments):
         raise TypeError("batches must be an iterable of batches; for a single batch pass [batch]")
     try:
-        total = min(len(batches), most or math.inf)  # type: ignore[arg-type]
+        total: Any = min(len(batches), most or math.inf)  # type: ignore[arg-type]
     except TypeError:
         total = most
     items = bar(itertools.islice(batches, most), progress, total=total, desc=doing, unit="batch")

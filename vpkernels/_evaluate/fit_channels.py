@@ -87,8 +87,13 @@ class _Site:
             return terms
         hidden = raw["hidden"] * scales["hidden"]
         bias = raw["hidden_bias"] - (hidden * scales["centres"]).sum((1, 2))
-        first = [part.contiguous() for part in hidden.unbind(1)]
-        return Terms(*terms[:3], scales["floor"], *first, bias, raw["to_moments"] / _HIDDEN * 3)
+        return terms._replace(
+            floor=scales["floor"],
+            from_mean=hidden[:, 0].contiguous(),
+            from_var=hidden[:, 1].contiguous(),
+            hidden_bias=bias,
+            to_moments=raw["to_moments"] * (3 / _HIDDEN),
+        )
 
 
 class _Sites(Mapping[str, _Site]):
@@ -135,7 +140,7 @@ def fit_channels(subject: Subject, examples: list[Example], seconds: float, prog
     has_rho = torch.ones_like(logits, dtype=torch.bool)
 
     def fit() -> Fit:
-        rhos = dict.fromkeys(every_rho, 0.0)
+        rhos: dict[str, Any] = dict.fromkeys(every_rho, 0.0)
         rhos |= {site: logits[i].sigmoid() for i, site in enumerate(every_rho) if has_rho[i]}
         return Fit(rhos, {name: site.terms() for name, site in sites.items()})
 

@@ -122,9 +122,16 @@ def monte_carlo(
     """The sample mean and variance of `net(*args, **kwargs)`, in the structure of its output.
 
     A plain loop of independent draws: `vp.convert(net, method="sampling")` is faster. Noise is on
-    as in training, all else is as in evaluation, and `net` is left as it is. `args` is one input or
-    a tuple; Moments among them are sampled too. `net` may be a converted model. Outputs that are
-    not floating-point are those of the last sample.
+    as in training, all else is as in evaluation, and `net` is left as it is. Outputs that are not
+    floating-point are those of the last sample.
+
+    Args:
+        net: Any model, or a converted one.
+        args: One input, or a tuple of arguments. Moments among them are sampled too.
+        kwargs: The keyword arguments.
+        samples: How many to draw. Memory does not grow with them.
+        seed: Makes the result repeatable, and spares the global generator.
+        training, weight_var, noise: As for `convert`.
     """
     check_samples(samples)
     inputs = as_call(args, kwargs)

@@ -40,10 +40,10 @@ def score_pool(
         raise TypeError(f"score_pool takes the result of vp.convert, got {type(model).__name__}")
     if not callable(score) and score not in _NAMED:
         raise ValueError(f"score must be a function or one of {list(_NAMED)}, got {score!r}")
-    devices, found = {p.device for p in converted.parameters()}, []
+    devices, found = list({p.device for p in converted.parameters()}), []
     for batch in read_batches(batches, unpack, None, progress, "scoring"):
         args, kwargs = map_leaves(
-            lambda x: x.to(*devices) if len(devices) == 1 and isinstance(x, Tensor) else x,
+            lambda x: x.to(devices[0]) if len(devices) == 1 and isinstance(x, Tensor) else x,
             batch.inputs,
         )
         result = converted.classify(*args, class_dim=class_dim, **kwargs)

@@ -33,7 +33,17 @@ def uncertainty_maps(ours: list[Moments], sampled: list[Moments]) -> tuple[Tenso
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `compare` found. It prints as a table, and `plot()` draws it."""
+    """What `compare` found. It prints as a table, and `plot()` draws it.
+
+    Attributes:
+        std_error: Over all outputs, less the reference's own error.
+        equivalent_samples: How many samples have that error.
+        overall, outputs, modules: Each with `std_error`, `std_ratio`, `mean_error` and
+            `equivalent_samples`: of all outputs, of each, and by module path.
+        sources, left_out: The noise that was found, and that of `train()` which is not included.
+        seconds, seconds_per_sample: Of the model, and of the sampling method.
+        advice: What would bring it closer.
+    """
 
     overall: Agreement
     outputs: list[Agreement]

@@ -177,7 +177,10 @@ class Subject:
 def layer_moments(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Every module's output as Moments, by module path. A module called twice gives its last."""
+    """Every module's output as Moments, by module path. A module called twice gives its last.
+
+    `model` is of the forward method, and `args` and `kwargs` are as for `compare`.
+    """
     subject, found = Subject(model), {}
     if subject.method != "forward":
         raise ValueError(

@@ -80,7 +80,7 @@ def available_backends() -> list[str]:
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force "reference", "cpu", "triton" or "cuda" for the calls that this thread makes."""
+    """Force the backend `name` on this thread's calls: "reference", "cpu", "triton" or "cuda"."""
     if name != "reference" and name not in DEVICES:
         raise ValueError(f"backend must be one of {['reference', *DEVICES]}, got {name!r}")
     if reason := _why_missing_traced(name):

@@ -3,6 +3,7 @@
 Arguments are those of torch.nn.functional; ours are keyword-only.
 """
 
+from .._docstrings import document_functions as _document
 from ._activations import (
     elu,
     exp,
@@ -120,3 +121,5 @@ __all__ = [
     "sum",
     "tanh",
 ]
+
+_document(globals())

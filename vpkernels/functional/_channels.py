@@ -31,7 +31,7 @@ class Step(NamedTuple):
         return (out if bias is None else out + bias[:, None]).unflatten(-1, positions)
 
     def along(self, values: Tensor) -> Tensor:
-        return values if self.axis in (None, -1) else values.view(-1, *[1] * (-self.axis - 1))  # type: ignore[operator]
+        return values if self.axis in (None, -1) else values.view(-1, *[1] * (-self.axis - 1))
 
 
 class Correction(Protocol):

@@ -53,7 +53,8 @@ def _fold_slices(mean: Tensor, var: Tensor, axes: list[Axis]) -> Moments:
     if any(pads):
         m, v = F.pad(m, pads, value=PADDING), F.pad(v, pads)
     m = poison(m, v)
-    best, *others = [(m[(..., *tap)], v[(..., *tap)]) for tap in itertools.product(*taps)]
+    indices: Any = [(..., *tap) for tap in itertools.product(*taps)]
+    best, *others = [(m[index], v[index]) for index in indices]
     for other in others:
         best = larger(best, other)
     return Moments(best[0].to(mean.dtype), best[1])

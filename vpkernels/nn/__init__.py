@@ -1,5 +1,6 @@
 """Drop-in layers: the constructors of their torch.nn twins, plus keyword-only options."""
 
+from .._docstrings import document_layers as _document
 from ._affine import (
     Conv1d,
     Conv2d,
@@ -129,3 +130,5 @@ __all__ = [
     "Tanh",
     "Upsample",
 ]
+
+_document(globals())

@@ -24,9 +24,9 @@ class Switchable(nn.Module):
 
 
 class propagate:
-    """Switch propagation on or off for a model, at once. As a context manager, also switch it back.
+    """Switch propagation on or off for `model`, at once. As a context manager, switch it back too.
 
-    Off, `vp.nn` layers in `eval()` and converted models return what plain torch does.
+    Unless `enabled`, `vp.nn` layers in `eval()` and converted models return what plain torch does.
     """
 
     def __init__(self, model: nn.Module, enabled: bool = True) -> None:

@@ -74,7 +74,7 @@ class LSTMCell(_Cell, nn.LSTMCell):
         noisy = self._propagates and self._has_own_dropout
         if noisy or any(isinstance(value, Moments) for value in (input, h, c)):
             h, c = self._on_moments(vf.lstm_cell, input, hx, noisy)
-            return self._corrected(Step(h, -1)), c  # type: ignore[arg-type]
+            return self._corrected(Step(h, -1)), c
         return super().forward(input, hx)  # type: ignore[arg-type]
 
 

@@ -72,7 +72,7 @@ class GaussianConv2d(GaussianWeights, Conv2d):
 
 
 def kl_divergence(model: nn.Module) -> Tensor:
-    """KL(posterior ‖ prior), summed over the model's Gaussian layers."""
+    """KL(posterior ‖ prior), summed over the Gaussian layers of `model`: one number."""
     terms = [m.kl_divergence() for m in model.modules() if isinstance(m, GaussianWeights)]
     if not terms:
         raise ValueError(f"{type(model).__name__} has no GaussianLinear or GaussianConv2d layer")

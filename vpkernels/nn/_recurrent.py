@@ -54,10 +54,6 @@ def _moved(states: tuple[Any, Any], move: Callable[[Tensor], Tensor]) -> list[An
 
 
 class Recurrent(RecurrentOptions):
-    """`input_dropout` and `recurrent_dropout` draw one mask per sequence for the input and for h
-    of every layer. With `tied` the gates share it; the propagated moments are the same either way.
-    """
-
     _twin: type[nn.RNNBase]
     mode: str
     input_size: int

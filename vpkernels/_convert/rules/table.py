@@ -78,9 +78,9 @@ def rule(*targets: Any, **traits: Any) -> Callable[[Function], Function]:
 
 
 def register_rule(target: Any, function: Callable[..., Any] | None = None) -> Any:
-    """Teach `vp.convert` a torch function or a module class. Also works as a decorator.
+    """Teach `vp.convert` a `target`: a torch function or a module class. Also a decorator.
 
-    The rule takes the arguments of the call, with Moments for the uncertain ones, and returns
+    `function` takes the arguments of the call, with Moments for the uncertain ones, and returns
     Moments. A module's rule takes the module first, and is called even when every input is
     certain, so it can be a source of noise.
     """

@@ -87,7 +87,7 @@ def linearised_layer(
         (i, f, g, o), slopes = zip(*map(_squashed, functions, zs, [approx] * 4), strict=True)
         added, cells = i * g, [tuple(c)]
         for step in range(steps):
-            kept = product((f.mean[step], f.var[step]), cells[-1])  # type: ignore[arg-type]
+            kept = product((f.mean[step], f.var[step]), cells[-1])
             cells.append((kept[0] + added.mean[step], kept[1] + added.var[step]))
         every_c = Moments(*map(torch.stack, zip(*cells, strict=True)))
         old, new = every_c.rearrange(lambda t: t[:-1]), every_c.rearrange(lambda t: t[1:])

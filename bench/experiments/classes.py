@@ -1,0 +1,99 @@
+"""Scores from `model.classify` against MC dropout's: BALD picks, pixels and a vocabulary."""
+
+import warnings
+from functools import partial
+
+import torch
+from channels import calibrated
+from common import cached, report, seconds, start
+from data_files import fashion_mnist
+from tasks import chosen, task_options
+
+import vpkernels as vp
+
+
+def sampled_scores(net, x, samples, dim, **kwargs):
+    """Expected probabilities and mutual information, by the plain loop."""
+
+    def scores(output):
+        p = getattr(output, "logits", output).softmax(dim)
+        return p, torch.special.entr(p).sum(dim)
+
+    p, entropy = vp.monte_carlo(vp.convert(net, outputs=scores), x, kwargs, samples=samples, seed=0)
+    return p.mean, torch.special.entr(p.mean).sum(dim) - entropy.mean
+
+
+def passes(net, x, call):
+    plain, ours = seconds(partial(net, x), call)
+    return f"{ours / plain:.1f}"
+
+
+def methods_of(args, name, task):
+    return {
+        "forward": vp.convert(task.net),
+        "forward, per channel": calibrated(args, name, task, "channel")[0],
+        "adjoint": vp.convert(task.net, method="adjoint"),
+        **{
+            f"{n} samples": vp.convert(task.net, method="sampling", samples=n, seed=1)
+            for n in (10, 30)
+        },
+    }
+
+
+def picks(args, name, task):
+    x = fashion_mnist(args.fashion or args.data / "fashion-mnist", "t10k")[0][:500]
+    path, count = args.out / f"bald-{name}-seed{args.seed}.pt", len(x) // 10
+    truth = cached(path, partial(sampled_scores, task.net, x, 4 if args.quick else 400, -1))[1]
+    for method, model in methods_of(args, name, task).items():
+        top = [
+            set(s.topk(count).indices.tolist())
+            for s in (truth, model.classify(x).mutual_information)
+        ]
+        yield [name, method, len(top[0] & top[1]), passes(task.net, x, partial(model.classify, x))]
+
+
+def pixels(args, name, task):
+    x, path = task.test, args.out / f"bald-{name}-seed{args.seed}.pt"
+    truth = cached(path, partial(sampled_scores, task.net, x, 200, 1))[1]
+    models = methods_of(args, name, task)
+    for method in ("forward, per channel", "10 samples"):
+        classify = partial(models[method].classify, x, class_dim=1)
+        error = (classify().mutual_information - truth).norm() / truth.norm()
+        yield [name, method, error.item(), passes(task.net, x, classify)]
+
+
+def vocabulary(args, name, task):
+    """Root mean square relative errors over the tokens."""
+    path = args.out / f"bald-{name}-seed{args.seed}.pt"
+    truth = cached(path, partial(sampled_scores, task.net, (), 300, -1, **task.test))[0]
+    top, entropy = truth.argmax(-1), torch.special.entr(truth).sum(-1)
+    for method, model in methods_of(args, name, task).items():
+        try:
+            result = model.classify(**task.test)
+        except (NotImplementedError, ValueError):
+            yield [method, "refused", "refused"]
+            continue
+        ratios = result.entropy / entropy, result.log_likelihood(top).exp() / truth.amax(-1)
+        yield [method, *[(ratio - 1).square().mean().sqrt().item() for ratio in ratios]]
+
+
+PARTS = {"small CNN": picks, "MLP": picks, "U-Net": pixels, "distilgpt2": vocabulary}
+HEADERS = {
+    picks: ["model", "method", "of the top 50", "passes"],
+    pixels: ["model", "method", "relative error of BALD", "passes"],
+    vocabulary: ["method", "entropy", "top token's probability"],
+}
+
+
+@torch.no_grad()
+def main():
+    args, tables = start(task_options(__doc__)), {}
+    warnings.filterwarnings("ignore", ".*shares one")
+    for name, task in chosen(args, PARTS):
+        tables.setdefault(PARTS[name], []).extend(PARTS[name](args, name, task))
+    for part, rows in tables.items():
+        report(args.out / f"{part.__name__}.md", HEADERS[part], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""`vp.convert`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .._options import Approx
+from .model import Converted
+from .noise.parameters import checked_weight_var
+from .options import make_options
+from .private_copy import unwrapped
+
+
+def convert(
+    net: nn.Module,
+    *,
+    rho: float = 0.0,
+    approx: Approx = "exact",
+    method: Literal["forward", "adjoint", "sampling"] = "forward",
+    weight_var: Mapping[str, Tensor] | None = None,
+    training: Mapping[str, bool] | None = None,
+    noise: Sequence[str] | None = None,
+    outputs: Callable[[Any], Any] | None = None,
+    batch_dim: int = 0,
+    max_outputs: int = 256,
+    samples: int = 30,
+    seed: int | None = None,
+) -> Converted:
+    """A module that is called like `net` and returns the mean and variance of its MC dropout.
+
+    It shares `net`'s parameters, follows changes to `net`, and leaves `net` as it is.
+
+    Args:
+        net: The trained model.
+        rho: The ρ of every site that `calibrate` has not fitted.
+        approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
+        method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
+            value. "sampling" is MC dropout itself, batched, and takes any model.
+        weight_var: Posterior variances of linear and convolution parameters, by parameter name.
+        training: Module paths to run as in training (True) or evaluation, where that is unclear.
+        noise: Glob patterns: only the noise of modules whose path, or an ancestor's, matches is on.
+        outputs: A function of torch ops applied to `net`'s result, to choose what is returned.
+        batch_dim: The outputs' batch axis, for the adjoint method and for covariances.
+        max_outputs: The most values per row that the adjoint method takes on.
+        samples: Of the sampling method.
+        seed: With one, the sampling method draws the same masks at every call.
+    """
+    net = unwrapped(net)
+    options = make_options(
+        checked_weight_var(net, weight_var), training, noise, method=method, approx=approx,
+        outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
+    )  # fmt: skip
+    return Converted(net, rho, options)
