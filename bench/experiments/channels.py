@@ -78,7 +78,9 @@ def main():
         )
         truth, ours = reference(args, name, task), call(model, task.test)
         before = std_error(call(by_site, task.test), truth) if by_site else "refused"
-        rank = spearmanr(ours.std.flatten(), truth.std.flatten()).statistic
+        # Of each row's, pixel's or token's std, averaged over its channels.
+        axis = 1 if ours.std.dim() == 4 else -1
+        rank = spearmanr(ours.std.mean(axis).flatten(), truth.std.mean(axis).flatten()).statistic
         errors = std_error(ours, truth), mean_error(ours, truth), f"{rank:.2f}"
         familiar.append([name, before, *errors, passes(task, model), round(took)])
         if task.unfamiliar is not None:

@@ -29,6 +29,7 @@ _REFUSALS = NotImplementedError, ValueError, TypeError, RuntimeError
 _CHOSEN_HERE = ("method", "samples", "rho")
 _MOST_SAMPLES = 10000
 _ADJOINT_PASSES = 0.5  # the least that it takes for each output, in plain passes after the noise
+_HOPELESS = 10  # times the best candidate's seconds, for a first call with all its checks
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
 _NAMES = {"site": "forward, calibrated per site", "channel": "forward, calibrated per channel"}
 
@@ -86,12 +87,19 @@ class Search:
         verdict = "too far" if all(map(math.isfinite, errors)) else "its moments are not finite"
         return Candidate(name, verdict, *errors, found.equivalent_samples, seconds)
 
-    def _try(self, name: str, make: Callable[[], Converted]) -> None:
+    def _try(self, name: str, make: Callable[[], Converted], rival_seconds: float) -> None:
         if name in self.tried:
             return
         try:
             model = make()
-            self.tried[name] = self._measured(name, model, self._agreement(model, self.held)), model
+            began, found = time.perf_counter(), self._agreement(model, self.held[:1])
+            took = time.perf_counter() - began
+            if took > 2 + _HOPELESS * rival_seconds:  # it is not worth waiting for the rest
+                errors = found.std_error, found.mean_error, found.equivalent_samples
+                self.tried[name] = Candidate(name, "too far", *errors, took), model
+            else:
+                found = self._agreement(model, self.held) if len(self.held) > 1 else found
+                self.tried[name] = self._measured(name, model, found), model
         except _REFUSALS as cause:
             self.tried[name] = Candidate(name, f"refused: {cause}"), None
 
@@ -134,7 +142,7 @@ class Search:
             if name not in self.tried and self._spent() > self.seconds and name != "forward":
                 shown.append(Candidate(name, "skipped: the time is up"))
                 return shown[-1]
-            self._try(name, make)
+            self._try(name, make, best.seconds or 0)
             found, made = self.tried[name]
             errors = found.std_error, found.mean_error
             if all(error is not None and error <= tolerance for error in errors):

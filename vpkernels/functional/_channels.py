@@ -12,12 +12,13 @@ from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
 from .._backends.reference.affine import std_of, without_autocast
+from .._compat import is_transformed
 from .._moments import Moments, widen
 from .._ops.dispatch import choose, is_direct, load
 
 
 class Step(NamedTuple):
-    """What a site has computed."""
+    """What a site has computed. A `y` with channels is new, so it may be changed in place."""
 
     y: Moments
     axis: int | None = None  # of the channels, counted from the end; None if it is not known
@@ -76,7 +77,8 @@ class Terms(NamedTuple):
     def _variance(self, step: Step) -> Tensor:
         var, (gain, directions, spread) = step.y.var, self[:3]
         if directions is None or spread is None or step.x is None or step.axis is None:
-            return var * step.along(gain)
+            is_own = step.axis is not None and is_direct(var, gain) and not is_transformed()
+            return var.mul_(step.along(gain)) if is_own else var * step.along(gain)
         in_var, name = step.x.var, choose(var)
         sizes = var.shape[step.axis], in_var.shape[step.axis]
         if (gain.shape, spread.shape, directions.shape) != (

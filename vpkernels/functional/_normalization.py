@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat import is_transformed
 from .._moments import Moments, widen
+from .._ops.dispatch import is_direct
 from ._checks import Value, pair
 
 
@@ -55,10 +57,14 @@ class Grouping(NamedTuple):
         (mean, var), n = pair(x), self.groups[-1]
         m, v = widen(mean).reshape(self.groups), var.reshape(self.groups)
         centred, noise = m - m.mean(-1, keepdim=True), v.mean(-1, keepdim=True)
-        scale = torch.rsqrt(
-            centred.square().mean(-1, keepdim=True) + noise * (1 - 1 / n) + self.eps
-        )
-        y = centred * scale
+        in_place = is_direct(m, v, self.weight, self.bias) and not is_transformed()
+        times, plus = (Tensor.mul_, Tensor.add_) if in_place else (torch.mul, torch.add)
+        if in_place:  # in one pass, but without a second derivative at 0
+            squares = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square() / n
+        else:
+            squares = centred.square().mean(-1, keepdim=True)
+        scale = torch.rsqrt(squares + noise * (1 - 1 / n) + self.eps)
+        y = times(centred, scale)
         if not is_rough:
             weighted, square = y * v, y.square()
             first, second = weighted.mean(-1, keepdim=True), (weighted * y).mean(-1, keepdim=True)
@@ -67,8 +73,8 @@ class Grouping(NamedTuple):
             v = from_others.add_(v, alpha=1 - 2 / n).clamp_min(0)
         y, v = y.reshape(mean.shape), (v * scale.square()).reshape(mean.shape)
         if self.weight is not None:
-            y, v = y * self.weight, v * widen(self.weight).square()
-        return Moments((y if self.bias is None else y + self.bias).to(mean.dtype), v)
+            y, v = times(y, self.weight), times(v, widen(self.weight).square())
+        return Moments((y if self.bias is None else plus(y, self.bias)).to(mean.dtype), v)
 
 
 def layer_grouping(
