@@ -1,9 +1,10 @@
-"""Models as their authors wrote them. Weights are random, so nothing is downloaded."""
+"""Models as their authors wrote them. Nothing is downloaded."""
 
 import pytest
 import timm
 import torch
 from experiments import networks
+from sklearn.datasets import load_digits
 from torch import nn
 from torchvision import models
 from truth import mc_dropout, std_error
@@ -51,11 +52,16 @@ def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
         torch.testing.assert_close(linearised(*args).mean, net.eval()(*args), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["unet", "tabular"])
-def test_calibration_brings_it_closer_to_mc_dropout(name, monkeypatch):
-    monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 60)
-    net, args = MODELS[name]().eval(), inputs(name)
-    model, reference = vp.convert(net), mc_dropout(net, *args, samples=2000)
-    before = std_error(model(*args), reference)
-    vp.calibrate(model, [(inputs(name), None) for _ in range(10)], per="channel", progress=False)
-    assert std_error(model(*args), reference) < 0.75 * before
+def test_calibration_mends_a_trained_cnn_with_channel_dropout():
+    images, labels = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    net, images = networks.channel_dropout_cnn(), images.float().view(-1, 1, 8, 8) / 16
+    optimiser = torch.optim.Adam(net.parameters(), 5e-3)
+    for rows in torch.randint(1500, (150, 32)):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(images[rows]), labels[rows]).backward()
+        optimiser.step()
+    model, x = vp.convert(net.eval()), images[-16:]
+    reference = mc_dropout(net, x, samples=1000)
+    assert std_error(model(x), reference) > 0.4  # four pixels share each mask: up to ½ log 4
+    vp.calibrate(model, [images[:128]], progress=False)
+    assert std_error(model(x), reference) < 0.2

@@ -110,7 +110,9 @@ OPS = [
 
 
 def jacobian(op, x):
-    return torch.autograd.functional.jacobian(lambda x: op(x.clone()), x).reshape(-1, x.numel())
+    """Of an op that is linear, by its values: autograd would stop at a `detach`."""
+    columns = [op(unit.view(x.shape).clone()) - op(0 * x) for unit in torch.eye(x.numel())]
+    return torch.stack(columns, -1).view(-1, x.numel())
 
 
 def converted(op, **options):
@@ -125,7 +127,8 @@ def test_op_against_linear_algebra_or_sampling(op, method):
     with torch.inference_mode():
         out = converted(op, method=method)(x)
     matrix = jacobian(op, x.mean)
-    if torch.equal(matrix, jacobian(op, -7 * x.mean)):
+    change = (op(7 * x.mean) - op(0 * x.mean)).flatten()
+    if torch.allclose(change, matrix @ (7 * x.mean).flatten(), atol=1e-4):
         var = matrix.square() @ x.var.flatten()
         assert_near(out, (op(x.mean.clone()), var.view(out.shape)), 1e-5)
     else:  # a maximum of several, and a softmax, are approximations; sampling's own error is 0.01

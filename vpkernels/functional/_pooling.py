@@ -67,7 +67,7 @@ def _fold_windows(
         raise ValueError("return_indices: which element is the largest is itself uncertain")
     mean, var = pair(x)
     is_taylor = activation_for(None, approx).approx == TAYLOR
-    is_sliced = all(axis[3] for axis in axes) and math.prod(axis[2] for axis in axes) <= 27
+    is_sliced = all(axis[3] for axis in axes) and math.prod([axis[2] for axis in axes]) <= 27
     if is_sliced and not (fold or is_taylor) and choose(mean) == "reference":
         return _fold_slices(mean, var, axes)
     leading = mean.shape[: -len(axes)]
