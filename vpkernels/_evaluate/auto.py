@@ -21,6 +21,7 @@ from .._seeding import seeded
 from .agreement import Halves, agreement, seconds_of
 from .calibrate import MOST_BATCHES, fit_and_store
 from .examples import Example, bar, read_batches, require_data, sampled, split
+from .fit_channels import try_once
 from .monte_carlo import Reference
 from .report import Agreement
 from .subject import Subject
@@ -118,6 +119,7 @@ class Search:
 
     def _calibrated(self, per: str) -> Converted:
         model, left = self._converted(method="forward"), self.seconds - self._spent()
+        try_once(Subject(model), self.kept, per)
         if self.kept and not self.kept[0].samples:
             self.kept = sampled(self.reference, self.kept, None, left / 3, self.progress)
         # A fit per site takes 40 passes over its batches, and should leave time for the other.

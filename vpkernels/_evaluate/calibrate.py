@@ -16,7 +16,7 @@ from .._moments import Moments, widen
 from .._seeding import seeded
 from ..functional._checks import non_negative
 from .examples import Batch, Example, mean_loss, read_batches, require_data, sampled, split, summed
-from .fit_channels import fit_channels
+from .fit_channels import fit_channels, try_once
 from .fit_sites import fit_sites
 from .monte_carlo import Reference
 from .subject import Fit, Subject
@@ -163,6 +163,7 @@ def calibrate(
             return
         examples = [Example(batch.inputs) for batch in parsed]
         require_data(len(examples))
+        try_once(subject, examples, per)
         examples = sampled(Reference(subject.model), examples, samples, seconds / 3, progress)
         left = max(seconds - (time.perf_counter() - start), seconds / 4)
         fit_and_store(subject, examples, per, left, progress)

@@ -112,6 +112,12 @@ class _Sites(Mapping[str, _Site]):
         return max(len(self.made), 1)
 
 
+def try_once(subject: Subject, examples: list[Example], per: str) -> None:
+    """So that a model which will be refused is not sampled first."""
+    for example in examples[:1]:
+        subject.run(*example.inputs, Fit(subject.fit().rhos, _Sites() if per == "channel" else {}))
+
+
 def _discover(subject: Subject, examples: list[Example]) -> dict[str, _Site]:
     """The sites on the examples' paths. Those that feed an output directly get a readout."""
     sites, rhos = _Sites(), dict.fromkeys(subject.fit().rhos, 0.0)
