@@ -12,6 +12,7 @@ from truth import Forward, assert_near, assert_same, mc_dropout, std_error
 
 import vpkernels as vp
 from vpkernels._evaluate import fit_channels
+from vpkernels.functional._channels import Terms
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 
@@ -132,6 +133,35 @@ def test_attention_on_certain_scores_is_exact_before_any_gain():
     assert_near(model(x).var, weights.square() @ x.square() * (1 / (0.7 * 0.8) - 1), 1e-5)
 
 
+@pytest.mark.parametrize("values_var", [None, 1e-8])
+def test_attention_on_slightly_uncertain_scores_follows_the_jacobian(values_var):
+    """The weights sum to 1, so what the values share, here 10, adds no variance."""
+    q, k, v = torch.randn(2, 1, 4), torch.randn(2, 5, 4), 10 + torch.randn(2, 5, 3)
+    keys = vp.Moments(k, torch.full_like(k, 1e-4))
+    values = v if values_var is None else vp.Moments(v, torch.full_like(v, values_var))
+    model = vp.convert(Forward(lambda m, *qkv: F.scaled_dot_product_attention(*qkv)))
+    model.rho.terms = dict.fromkeys([":attention", ":matmul"], Terms(torch.ones(())))
+    slopes = torch.func.jacrev(lambda k: (q @ k.mT / 2).softmax(-1) @ v)(k)
+    assert_near(model(q, keys, values).var / 1e-4, slopes.square().sum((3, 4, 5)), 0.01)
+
+
+def test_a_stored_readout_scales_the_variance_and_shifts_by_stds():
+    net = nn.Sequential(nn.Dropout(0.5), nn.Linear(1, 1, bias=False))
+    nn.init.constant_(net[1].weight, 3.0)
+    model, one, zero = vp.convert(net), torch.ones(1), torch.zeros(1, 1)
+    to_moments = torch.tensor([[4.0], [1.0]]).log() + torch.tensor([[0.0], [0.5]])
+    model.rho.terms = {"1.weight": Terms(one, None, None, one[0], zero, zero, 20 * one, to_moments)}
+    assert_near(model(2 * one[None]), (one[None] * (6 + 0.5 * 6), one[None] * 4 * 36), 1e-5)
+
+
+def test_few_samples_do_not_bias_the_fit():
+    """Of four Gaussian samples, the log of the std is 0.18 too small on average."""
+    net, x = nn.Sequential(vp.nn.GaussianDropout(0.5), nn.Linear(64, 2)), torch.randn(256, 64)
+    model = calibrated(vp.convert(net), 1024, 64, samples=4)
+    exact = x.square() @ net[1].weight.square().T
+    assert (model(x).var / exact).log().mean().abs() / 2 < 0.06
+
+
 @pytest.mark.parametrize("layers", [nn, vp.nn])
 def test_it_is_saved_with_the_model(layers):
     def fresh():
@@ -229,6 +259,14 @@ def test_sampling_h_counts_the_variance_of_the_conditional_mean():
     out = plain(x.repeat(1, 20000, 1), (drawn, c.repeat(1, 20000, 1)))[0].view(20000, 2, 3)
     truth = vp.Moments(out.mean(0)[None], out.var(0)[None])
     assert std_error(layer(x, (h, c))[0], truth) < 0.05  # 4,000 heavy-tailed draws give 0.02
+
+
+def test_sampling_a_certain_h_keeps_the_conditional_variance():
+    layer = vp.nn.LSTM(2, 3, input_dropout=0.2, recurrent_dropout=0.0).eval()
+    x = torch.randn(1, 4, 2)
+    unrefined, layer.h_samples = layer(x)[0], 3
+    assert unrefined.var.min() > 0
+    assert_near(layer(x)[0], unrefined, 1e-4)
 
 
 def test_sampling_h_on_packed_sequences_in_both_directions():

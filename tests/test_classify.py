@@ -10,6 +10,7 @@ from torch import nn
 from truth import Forward, assert_near, assert_same, random_moments
 
 import vpkernels as vp
+from vpkernels.functional._channels import Terms
 
 METHODS = ["forward", "adjoint", "sampling"]
 pytestmark = pytest.mark.filterwarnings("error:.*as independent")
@@ -136,6 +137,17 @@ def test_the_forward_covariance_is_the_last_layers():
     assert_near(vp.convert(net).covariance(x), weight * x[:, None] ** 2 / 4 @ weight.T, 1e-5)
     with pytest.raises(ValueError, match="within one position"):
         vp.convert(net).covariance(torch.randn(2, 4, 6))
+
+
+@pytest.mark.parametrize("classes", [5, 60])
+def test_scores_take_the_logits_stds_from_the_calibration(classes):
+    """A gain of 4 is the variance of dropout of 0.5, in place of 0.2."""
+    layer, x = nn.Linear(48, classes), torch.randn(3, 48)
+    model = vp.convert(nn.Sequential(nn.Dropout(0.2), layer))
+    model.rho.terms = {"1.weight": Terms(torch.full((classes,), 4.0))}
+    p = sampled_logits(nn.Sequential(nn.Dropout(0.5), layer), x).softmax(-1)
+    expected = entropy(p.mean(0), 1) - entropy(p, 2).mean(0)
+    assert_near(model.classify(x).mutual_information, expected, 0.1)
 
 
 @pytest.mark.host_only

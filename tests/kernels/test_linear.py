@@ -169,6 +169,13 @@ def test_max_pool_matches_float64(device, window):
     assert_near(vf.max_pool2d(x, *window), in_float64(vf.max_pool2d, x, *window), 1e-4)
 
 
+def test_max_pool_of_two_against_drawn_pairs(device):
+    x = random_moments(1, 3, 16)
+    drawn = sample(lambda x: x.unflatten(-1, (8, 2)).amax(-1), x)
+    out = vf.max_pool1d(x.rearrange(lambda t: t.to(device)), 2)
+    assert_as_sampled(out.rearrange(torch.Tensor.cpu), drawn, 0.02)
+
+
 def test_gaussian_weights_against_drawn_weights(device):
     x, weight, bias = random_moments(3, 5), random_moments(4, 5), random_moments(4)
     drawn = sample(lambda x, w, b: torch.nn.functional.dropout(x, 0.2) @ w.T + b, x, weight, bias)

@@ -72,9 +72,10 @@ class PerChannel(Forward):
         if contraction is None:
             out = super().product(a, b, None)
             return self._revised(out, self._site("mul")) if both and a is not b else out
-        if both and b.role is Role.WEIGHTS:
+        attends = both or self.in_attention  # whose softmax counts on `_attend`
+        if attends and getattr(b, "role", None) is Role.WEIGHTS:
             return self._attend(b, a, lambda weights, values: contraction(values, weights))
-        if both and a.role is Role.WEIGHTS:
+        if attends and getattr(a, "role", None) is Role.WEIGHTS:
             return self._attend(a, b, contraction)
         out = super().product(a, b, contraction)
         return out if out.payload(self).heads else self._revised(out, self._site("matmul"))
@@ -112,7 +113,7 @@ class PerChannel(Forward):
         the dropout of the weights, which does not keep their sum."""
         site, payload = self._attention_site(), weights.payload(self)
         (a, w), p = pair(payload.source), payload.dropout
-        v, v_var = self.open(values)
+        v, v_var = pair(self.open(values))
         context = contraction(a, v)
         with without_autocast(w):
             a, v, c = widen(a), widen(v), widen(context)
