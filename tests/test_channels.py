@@ -156,7 +156,7 @@ def test_a_stored_readout_scales_the_variance_and_shifts_by_stds():
 
 def test_few_samples_do_not_bias_the_fit():
     """Of four Gaussian samples, the log of the std is 0.18 too small on average."""
-    net, x = nn.Sequential(vp.nn.GaussianDropout(0.5), nn.Linear(64, 2)), torch.randn(256, 64)
+    net, x = nn.Sequential(vp.nn.GaussianDropout(1.0), nn.Linear(64, 2)), torch.randn(256, 64)
     model = calibrated(vp.convert(net), 1024, 64, samples=4)
     exact = x.square() @ net[1].weight.square().T
     assert (model(x).var / exact).log().mean().abs() / 2 < 0.06

@@ -147,7 +147,8 @@ def test_outputs_weight_var_uncertain_inputs_and_covariance(loops):
 def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch):
     calls, net, x = [], nn.Sequential(nn.Dropout(), nn.Linear(4, 4)), torch.ones(16, 4)
     net.register_forward_pre_hook(lambda *_: calls.append(1))
-    assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) < 60
+    # Up to 50 of the calls are for timing.
+    assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) < 110
     broken = lambda x, samples, *_: 3 * F.dropout(x.expand(len(samples), *x.shape[1:]))  # noqa: E731
     monkeypatch.setattr("vpkernels._convert.methods.sampling.method.sampled_dropout", broken)
     assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) > 400

@@ -56,6 +56,8 @@ def mc_dropout(net, *args, samples=4000, train=None, pick=lambda y: y):
         return x.clone() if torch.is_tensor(x) else copy.deepcopy(x)
 
     try:  # one call for all samples, unless torch cannot map the model or Python draws too
+        # Mapped, a recurrent layer gives every sample the same masks, and does not say so.
+        assert not any(isinstance(m, nn.RNNBase) and m.dropout for m in net.modules())
         state = random.getstate(), np.random.get_state()[1:3]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

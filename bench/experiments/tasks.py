@@ -59,6 +59,7 @@ def reference(args, name, task, which="test"):
 
 
 def _trained(args, name, make, train):
+    @torch.enable_grad()
     def weights():
         torch.manual_seed(args.seed)
         return train(make()).state_dict()

@@ -17,6 +17,7 @@ from .examples import Example, bar, from_every_rank, losses, mean_loss, split, s
 from .subject import Fit, Subject
 
 _HIDDEN = 32
+_LEAST_POSITIONS = 8 * _HIDDEN  # on fewer, a readout would learn the samples' noise
 _MOST_CHANNELS = 4096  # a vocabulary gets one gain: few inputs cannot fit a term for each word
 _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
@@ -126,8 +127,9 @@ def _discover(subject: Subject, examples: list[Example]) -> dict[str, _Site]:
         total: Any = sum(y.var.sum() for y in outputs if y.var.requires_grad)
         if isinstance(total, Tensor):
             total.backward()
-        for site in sites.made.values():
-            if "hidden" not in site.raw and any(end.grad is not None for end in site.ends):
+        for site in (sites[name] for name in sites):
+            values = sum(end.numel() for end in site.ends if end.grad is not None) * len(examples)
+            if "hidden" not in site.raw and values >= _LEAST_POSITIONS * site.raw["gain"].numel():
                 site.add_readout()
             site.ends.clear()
     merged: dict[str, _Site] = {}
