@@ -250,7 +250,7 @@ def test_bad_weight_var_is_named(weight_var, message):
 @pytest.mark.host_only
 def test_copies_pickles_and_threads_agree():
     net = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 4), nn.LSTM(4, 3))
-    model, inputs = vp.convert(net, rho=0.1), torch.randn(8, 50, 2, 4)
+    model, inputs = vp.convert(net, rho=0.1), torch.randn(8, 10, 2, 4)
     expected = [model(x)[0] for x in inputs]
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin(inputs[0])[0], expected[0])

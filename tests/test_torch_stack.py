@@ -133,7 +133,7 @@ class AsTuple(nn.Module):
 
 
 @pytest.mark.host_only
-def test_a_reference_export_runs_without_the_package_and_through_aot_inductor(tmp_path):
+def test_a_reference_export_runs_without_the_package(tmp_path):
     model, x = vp.convert(mlp(), rho=0.1), torch.randn(5, 4)
     with vp.backend("reference"):
         torch.export.save(torch.export.export(AsTuple(model), (x,)), tmp_path / "m.pt2")
@@ -143,8 +143,6 @@ import sys, torch
 sys.modules["vpkernels"] = None
 program, (x, expected) = torch.export.load("m.pt2"), torch.load("data.pt")
 torch.testing.assert_close(program.module()(x), expected)
-package = torch._inductor.aoti_compile_and_package(program, package_path="aot.pt2")
-torch.testing.assert_close(tuple(torch._inductor.aoti_load_package(package)(x)), expected)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 

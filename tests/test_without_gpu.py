@@ -14,6 +14,7 @@ import torch
 
 import vpkernels as vp
 from vpkernels import functional as vf
+from vpkernels._backends import native
 from vpkernels._ops import dispatch
 from vpkernels.functional._channels import Step, Terms
 
@@ -67,13 +68,16 @@ def test_cuda_and_16_lane_cpu_kernels_on_the_host_under_sanitizers(tmp_path):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_cuda_kernels_compile_without_spills(architecture, tmp_path):
-    flags = "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-Xptxas=-v", "-cubin"
-    log = run("nvcc", *flags, "csrc/cuda/launch.cu", "-o", tmp_path / "kernels.cubin")
-    usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
-    assert len(usage) >= 49
-    assert set(usage) == {("0", "0", "0")}
+def test_cuda_kernels_compile_without_spills(tmp_path):
+    """The install has usually compiled them already."""
+    tool, binary = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path, tmp_path / "kernels"
+    if native.extension.cuda is None or "TORCH_CUDA_ARCH_LIST" in os.environ:
+        targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (80, 90)]
+        run("nvcc", "-std=c++17", "-O3", *targets, "-fatbin", "csrc/cuda/launch.cu", "-o", binary)
+    log = run(tool, "-res-usage", binary if binary.exists() else native.extension.__file__)
+    usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", log)
+    assert "sm_80" in log and "sm_90" in log and len(usage) >= 2 * 53
+    assert set(usage) == {("0", "0")}
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ class TritonBackend(Backend):
         self._run(elementwise.max_pool, _blocks(p.maps * p.outputs, 256), p, BLOCK=256)
 
     def _channels(self, p: problems.ChannelsProblem) -> None:
-        tile = {"DIRECTIONS": problems.DIRECTIONS, "BLOCK": 32, "DEPTH": 16}
+        tile = {"DIRECTIONS": problems.DIRECTIONS, "BLOCK": 32, "DEPTH": 8}
         self._run(elementwise.channels, _blocks(p.rows * p.positions, 32), p, **tile)
 
     def _dropout(self, p: problems.DropoutProblem) -> None:
