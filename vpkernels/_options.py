@@ -36,13 +36,14 @@ NO_ACTIVATION = Activation(IDENTITY, EXACT, math.pi / 8)
 
 _FUNCTIONS = {None: IDENTITY, "relu": RELU, "sigmoid": SIGMOID, "tanh": TANH}
 _APPROXIMATIONS = {"exact": EXACT, "probit": PROBIT, "taylor": TAYLOR, "cubature": CUBATURE}
+_USUAL = {name: Activation(number, EXACT, math.pi / 8) for name, number in _FUNCTIONS.items()}
 
 
 def activation_for(activation: str | None, approx: Approx) -> Activation:
-    if activation is None and approx == "exact":
-        return NO_ACTIVATION
     if not (activation is None or (isinstance(activation, str) and activation in _FUNCTIONS)):
         raise ValueError(f"activation must be one of {list(_FUNCTIONS)}, got {activation!r}")
+    if approx == "exact":
+        return _USUAL[activation]
     if isinstance(approx, Probit):
         return Activation(_FUNCTIONS[activation], PROBIT, approx.c)
     if not isinstance(approx, str) or approx not in _APPROXIMATIONS:

@@ -16,10 +16,13 @@ from ...intercept.value import Uncertain
 from ...noise.source import Source
 from ...rules.affine import LINEAR, convolution
 from ...rules.table import user_targets
+from ..moments import Payload
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
 _NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
-_FUSED_NAMES = ("dropout", "linear", "relu", "sigmoid", "tanh", "conv", "batch")
+_CERTAIN = {nn.Flatten, nn.Linear, *_ACTIVATIONS}
+_FUSED_NAMES = ("dropout", "linear", "relu", "sigmoid", "tanh", "conv", "batch", "flatten")
+_Dense = tuple[Any, float, str | None, int]  # a Linear, its dropout and activation, the next index
 
 
 def _is_skippable(module: nn.Module) -> bool:
@@ -27,12 +30,50 @@ def _is_skippable(module: nn.Module) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or module.forward.replaced)  # type: ignore[attr-defined]
 
 
-def _linear(method: Any, layer: Any, x: Any, dropout: float, activation: str | None) -> Uncertain:
+def _is_stock(layer: nn.Module) -> bool:
+    """Whether it has plain parameters and writes nothing, so that there is nothing to watch."""
+    for parameter in layer._parameters.values():
+        if parameter is not None and type(parameter) is not nn.Parameter:
+            return False
+    return not (vars(layer).get("inplace") or "weight" in vars(layer) or "bias" in vars(layer))
+
+
+def _before_noise(layers: Sequence[Any], kinds: Sequence[Any], x: Any) -> tuple[Any, int]:
+    index = 0
+    while kinds[index] in _CERTAIN and _is_stock(layers[index]):
+        x, index = kinds[index].forward(layers[index], x), index + 1
+    return x, index
+
+
+def _dense_at(layers: Sequence[Any], kinds: Sequence[Any], index: int) -> _Dense | None:
+    dropout = 0.0
+    if kinds[index] is nn.Dropout:
+        layer = layers[index]
+        if not layer.inplace and layer.forward.is_on(layer.forward.training):
+            index, dropout = index + 1, layer.p
+    if kinds[index] is not nn.Linear or "weight" not in layers[index]._parameters:
+        return None
+    activation = _ACTIVATIONS.get(kinds[index + 1])
+    return layers[index], dropout, activation, index + 1 + (activation is not None)
+
+
+def _dense_chain(
+    method: Any, layers: Sequence[Any], kinds: Sequence[Any], index: int, step: Any, x: Any
+) -> tuple[Uncertain, int]:
+    """Only the last result becomes an uncertain value, since no other code sees the rest."""
     run = method.context
-    operands = [run.current(value) for value in (x, layer.weight, layer.bias)]
-    rho = method.rhos[layer.forward.weight_sites["weight"]]
-    options = {"rho": rho, "dropout": dropout, "activation": activation, "approx": run.approx()}
-    return method.mapped(LINEAR, *operands, **options)
+    x, approx = run.current(x), run.approx()
+    payload = x.payload(method) if isinstance(x, Uncertain) else Payload(x)
+    while step is not None:
+        layer, dropout, activation, end = step
+        if dropout:
+            run.sources.append(Source("dropout", path=layers[index].forward.path))
+        weight, bias = run.current(layer._parameters["weight"]), run.current(layer.bias)
+        rho = method.rhos[layer.forward.weight_sites["weight"]]
+        options = {"rho": rho, "dropout": dropout, "activation": activation, "approx": approx}
+        payload = method.mapped_payload(LINEAR, payload, weight, bias, options)
+        index, step = end, _dense_at(layers, kinds, end)
+    return run.value(payload, payload.source.mean), index
 
 
 def _is_foldable(run: Any, layer: Any, norm: Any, x: Any) -> bool:
@@ -73,18 +114,12 @@ def run_sequence(method: Any, layers: Sequence[Any], x: Any) -> Any:
     ]
     kinds += [None, None]
     index = 0
+    if type(x) is torch.Tensor and run.is_eager and run.overlay.is_empty:
+        x, index = run.as_rule(_before_noise, layers, kinds, x, records=False)
     while index < len(layers):
-        layer = layers[index]
-        drops = kinds[index] is nn.Dropout and not layer.inplace
-        drops = drops and layer.forward.is_on(layer.forward.training)
-        at, dropout = (index + 1, layer.p) if drops else (index, 0.0)
-        is_linear = kinds[at] is nn.Linear and "weight" in layers[at]._parameters
-        if is_linear and (dropout or isinstance(x, Uncertain)) and getattr(x, "role", None) is None:
-            if dropout:
-                run.sources.append(Source("dropout", path=layer.forward.path))
-            activation = _ACTIVATIONS.get(kinds[at + 1])
-            x = run.as_rule(_linear, method, layers[at], x, dropout, activation)
-            index = at + 1 + (activation is not None)
+        layer, step = layers[index], _dense_at(layers, kinds, index)
+        if step and (step[1] or isinstance(x, Uncertain)) and getattr(x, "role", None) is None:
+            x, index = run.as_rule(_dense_chain, method, layers, kinds, index, step, x)
         elif (
             kinds[index] in _NORMS
             and kinds[index + 1] is _NORMS[kinds[index]]

@@ -46,12 +46,20 @@ class Forward(MomentMethod):
         return self.mapped(layer, x, weight, bias, rho=rho)
 
     def mapped(self, layer: Layer, x: Any, weight: Any, bias: Any, **options: Any) -> Uncertain:
-        """A linear layer's kernel also applies the dropout that is pending on x."""
-        payload = x.payload(self) if layer.op == "matmul" and isinstance(x, Uncertain) else None
-        if payload is not None and payload.dropout:
+        given = x.payload(self) if isinstance(x, Uncertain) else Payload(x)
+        payload = self.mapped_payload(layer, given, weight, bias, options)
+        return self.context.value(payload, payload.source.mean)
+
+    def mapped_payload(
+        self, layer: Layer, given: Payload, weight: Any, bias: Any, options: dict[str, Any]
+    ) -> Payload:
+        """A linear layer's kernel also applies the dropout that is pending on its input."""
+        if layer.op != "matmul":
+            given.settled()
+        elif given.dropout:
             more = options.get("dropout", 0.0)
-            x, options["dropout"] = payload.source, more + payload.dropout * (1 - more)
-        x, w, b = self.open(x), self.open(weight), self.open(bias)
+            options["dropout"] = more + given.dropout * (1 - more)
+        x, w, b = self.open(given.source), self.open(weight), self.open(bias)
         is_gaussian = isinstance(w, Moments) or isinstance(b, Moments)
         if is_gaussian:
             (w, options["weight_var"]), (b, options["bias_var"]) = [
@@ -62,7 +70,7 @@ class Forward(MomentMethod):
         is_grouped = layer.options is not None and layer.options.get("groups", 1) > 1
         if not (is_gaussian or is_grouped or options.get("activation")):
             payload.heads = (Head(layer, x, options.get("dropout", 0.0), w, y.var),)
-        return self.context.value(payload, y.mean)
+        return payload
 
     def affine_moments(
         self, layer: Layer, x: Any, w: Any, b: Any, owned: Any, options: Any
