@@ -130,3 +130,22 @@ def test_a_dense_output_is_plotted_as_two_maps():
     assert [image.get_array().shape for axis in figure.axes for image in axis.images] == [
         (5, 7)
     ] * 2
+
+
+def test_a_tolerance_that_is_not_reached_warns():
+    net = nn.Sequential(exact(), nn.ReLU())
+    with pytest.warns(UserWarning, match="leave an error of"):
+        model = auto(net, tolerance=0.1, seconds=1e-3)
+    assert model.report.chosen.std_error > 0.1 and model.samples <= 800
+
+
+def test_more_samples_than_the_reference_has_are_still_judged_rightly():
+    net, x = nn.Sequential(exact(), nn.ReLU()), torch.randn(256, 16)
+    model = auto(torch.jit.script(net), tolerance=0.3)
+    assert model.report.samples < model.samples < 10000
+    assert std_error(model(x), mc_dropout(net, x, samples=20000)) < 1.2 * 0.3
+
+
+def test_uncertain_inputs():
+    batches = [vp.Moments(torch.randn(64, 16), torch.ones(64, 16))]
+    assert vp.auto(exact(), batches, seed=0, progress=False).report.chosen.name == "forward"

@@ -12,7 +12,7 @@ from torch import nn
 
 from .._convert.choice import Candidate, Choice
 from .._convert.convert import convert
-from .._convert.intercept.structure import moments_in
+from .._convert.intercept.structure import map_leaves, moments_in
 from .._convert.model import Converted
 from .._convert.noise.draws import copied
 from .._convert.private_copy import plain_copy
@@ -66,7 +66,8 @@ class Search:
                 break
         rows = [y.mean.movedim(self.options.batch_dim, 0) for y in both[0] if y.mean.dim() > 1]
         self.width = sum(y.shape[1:].numel() for y in rows)
-        plain, (args, kwargs) = plain_copy(self.net), copied(held[0].inputs)
+        means = map_leaves(lambda x: x.mean if isinstance(x, Moments) else x, held[0].inputs)
+        plain, (args, kwargs) = plain_copy(self.net), copied(means)
         self.plain_seconds = seconds_of(lambda: plain(*args, **kwargs))
 
     def _spent(self) -> float:
@@ -104,15 +105,29 @@ class Search:
         except _REFUSALS as cause:
             self.tried[name] = Candidate(name, f"refused: {cause}"), None
 
+    def _scatter(self, count: int, held: list[tuple[Example, list[Halves]]]) -> Agreement:
+        """The errors of more samples than the reference has, from two runs of them."""
+        model, pairs = self._converted(method="sampling", samples=count, seed=None), []
+        for example, _ in held:
+            runs = [moments_in(model._estimate(*copied(example.inputs))) for _ in range(2)]
+            for a, b in zip(*[map(example.counted, run) for run in runs], strict=True):
+                pairs.append((a, Halves((a, b), (count, count))))
+        of_both = agreement(pairs)[-1]
+        return Agreement(of_both * 2**0.5, 1.0, count**-0.5, count, of_both)
+
     def _sampling(self, tolerance: float) -> tuple[Candidate, Converted]:
         """Both errors fall about as 1 / √samples, so each try tells how many the next needs."""
         count, held = max(round(0.5 / tolerance**2), 4), self.held[:2]
         for attempt in range(6):
             model = self._converted(method="sampling", samples=min(count, _MOST_SAMPLES))
-            found = self._agreement(model, held)
+            is_judged = count <= self.samples
+            found = (
+                self._agreement(model, held) if is_judged else self._scatter(model.samples, held)
+            )
             excess = (max(found.std_error, found.mean_error) / tolerance) ** 2
             has_spare = attempt == 0 and excess < 0.7 and count > 4
-            if count >= _MOST_SAMPLES or not (excess > 1 or has_spare):
+            is_late = not is_judged and self._spent() > self.seconds
+            if count >= _MOST_SAMPLES or is_late or not (excess > 1 or has_spare):
                 break
             count = max(math.ceil(1.1 * count * min(max(excess, 0.25), 4)), 4)
         return self._measured(f"sampling, {model.samples} samples", model, found), model
@@ -216,4 +231,13 @@ def auto(
         parsed = read_batches(batches, unpack, max_batches, progress, "reading")
         examples = [Example(batch.inputs) for batch in parsed]
         require_data(len(examples))
-        return Search(sampler, examples, tolerance, seconds, progress).choose(tolerance)
+        model = Search(sampler, examples, tolerance, seconds, progress).choose(tolerance)
+    chosen: Any = model.report and model.report.chosen
+    if (error := max(chosen.std_error, chosen.mean_error)) > tolerance:
+        warnings.warn(
+            f"{model.samples} samples, the most that were tried, leave an error of {error:.2f}. "
+            "Outputs that seldom move, as after a ReLU or a saturated softmax, need very many: "
+            "convert the model up to its logits, or allow more seconds or a larger tolerance",
+            stacklevel=2,
+        )
+    return model
