@@ -209,6 +209,15 @@ def test_a_fit_that_goes_wrong_leaves_the_model_as_it_was(monkeypatch):
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_batches_that_come_in_a_cycle_are_all_fitted():
+    layers = nn.ModuleList(cancelling() for _ in range(5))
+    model = vp.convert(Forward(lambda m, x: m.layers[len(x) % 5](x), layers=layers))
+    batches = [torch.randn(40 + i % 5, 4) for i in range(25)]
+    vp.calibrate(model, batches, per="channel", progress=False, seed=0)
+    for x in batches[:5]:  # 1.86 without a fit, and each has only a fifth of the steps
+        assert std_error(model(x), vp.Moments(x, (0.2 * x).square() * 0.3 / 0.7)) < 1
+
+
 def test_a_path_that_it_never_saw_warns():
     def branch(m, x, other=False):
         return (m.b if other else m.a)(m.drop(x))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -123,9 +124,10 @@ def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     """Those to fit to, and those held out. Few batches give their outputs' last rows, since an
     input need not be divisible: a graph, say."""
     if len(examples) >= _HELD_SHARE:
-        last = _HELD_SHARE - 1
-        kept = [example for i, example in enumerate(examples) if i % _HELD_SHARE != last]
-        return kept, examples[last::_HELD_SHARE]
+        # Not every fifth: batches may come in a cycle, of lengths or classes.
+        draw, groups = random.Random(0).randrange, range(len(examples) // _HELD_SHARE)
+        held = [group * _HELD_SHARE + draw(_HELD_SHARE) for group in groups]
+        return [e for i, e in enumerate(examples) if i not in held], [examples[i] for i in held]
     cuts = [(e, e.part[1] - (e.part[1] - e.part[0]) / _HELD_SHARE) for e in examples]
     return (
         [e._replace(part=(e.part[0], cut)) for e, cut in cuts],
