@@ -154,11 +154,13 @@ def test_a_stored_readout_scales_the_variance_and_shifts_by_stds():
     assert_near(model(2 * one[None]), (one[None] * (6 + 0.5 * 6), one[None] * 4 * 36), 1e-5)
 
 
-def test_few_samples_do_not_bias_the_fit():
+def test_few_samples_do_not_bias_the_fit(monkeypatch):
     """Of four Gaussian samples, the log of the std is 0.18 too small on average."""
-    net, x = nn.Sequential(vp.nn.GaussianDropout(1.0), nn.Linear(64, 2)), torch.randn(256, 64)
-    model = calibrated(vp.convert(net), 1024, 64, samples=4)
-    exact = x.square() @ net[1].weight.square().T
+    monkeypatch.setattr(fit_channels, "_STEPS", 200)
+    parts, x = {"drop": vp.nn.GaussianDropout(1.0), "layer": nn.Linear(2, 2)}, torch.randn(256, 1)
+    nn.init.ones_(parts["layer"].weight)
+    net = Forward(lambda m, x: m.layer(m.drop(x).repeat(1, 2)), **parts)
+    model, exact = calibrated(vp.convert(net), 1024, 1, samples=4), 4 * x.square()
     assert (model(x).var / exact).log().mean().abs() / 2 < 0.06
 
 
@@ -197,6 +199,14 @@ def test_it_compiles_and_exports(shape, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"])
     results = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     assert_near([torch.from_numpy(result) for result in results], model(x), 1e-3)
+
+
+@pytest.mark.parametrize("last", [nn.LayerNorm(4), nn.Conv1d(8, 2, 2, 2), nn.GRU(4, 4)])
+def test_the_calibration_that_was_fitted_with_gradients_is_the_one_that_runs(last):
+    net, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 4), last), torch.randn(2, 8, 4)
+    model = calibrated(vp.convert(net), 64, 8, 4)
+    assert any(terms.to_moments is not None for terms in model.rho.terms.values())
+    assert_near(torch.no_grad()(model)(x), model(x.requires_grad_()), 1e-4)
 
 
 def test_a_fit_that_goes_wrong_leaves_the_model_as_it_was(monkeypatch):

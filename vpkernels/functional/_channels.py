@@ -67,10 +67,10 @@ class Terms(NamedTuple):
         is_alike = self.gain.dtype == var.dtype and self.gain.device == var.device
         terms = self if is_alike else self.moved(lambda t: t.to(var))
         with without_autocast(var):
-            var = terms._variance(step)
             if terms.to_moments is None:
-                return Moments(mean, var)
+                return Moments(mean, terms._variance(step))
             log_gain, shift = terms._readout(step).chunk(2, step.axis or -1)
+            var = terms._variance(step)  # only now, since it may overwrite what the readout reads
             shifted = torch.addcmul(widen(mean), shift, std_of(var)).to(mean.dtype)
             return Moments(shifted, var * log_gain.exp())
 
