@@ -39,6 +39,8 @@ def speed_up_the_interpreter():
 def pytest_configure(config):
     if os.environ.get("TRITON_INTERPRET") == "1":
         speed_up_the_interpreter()
+    if config.getoption("dist", "no") == "load":  # as an option it would switch `pytest bench` off
+        config.option.dist = "worksteal"
     # For the workers and subprocesses to come: threads that spin would starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if hasattr(config, "workerinput"):  # each worker has one core

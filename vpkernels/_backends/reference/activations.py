@@ -35,9 +35,10 @@ _HERMITE = (
 
 
 def _relu(m: Tensor, v: Tensor) -> Pair:
-    s, positive = root(v), m > 0
-    a, mass, excess = normal_tail(torch.where(positive, m, -m), s)
-    active = torch.where(positive, 1 - mass, mass)
+    # Not `where`, which would take half of the time in ONNX Runtime.
+    s, positive = root(v), (m > 0).to(m.dtype)
+    a, mass, excess = normal_tail(m * (2 * positive - 1), s)
+    active = (positive - mass).abs()
     return torch.relu(m) + s * excess, v * (active - excess * (a + excess)).clamp_min(0)
 
 
@@ -93,6 +94,8 @@ def two_point(f: Callable[[Tensor], Tensor], m: Tensor, v: Tensor) -> Pair:
 
 def poison(m: Tensor, v: Tensor) -> Tensor:
     """The mean, made NaN where the variance is negative, so that no plausible number results."""
+    if torch.onnx.is_in_onnx_export():
+        return m + v.clamp_max(0).sqrt()
     return torch.where(v >= 0, m, math.nan)
 
 

@@ -13,12 +13,14 @@ PADDING = -1e38  # finite, so that two padding taps have a difference
 
 def larger(a: Pair, b: Pair) -> Pair:
     """Arranged like the ReLU, so that the variance does not cancel against the squared mean."""
-    first = a[0] > b[0]
-    high, low = torch.where(first, a[0], b[0]), torch.where(first, b[0], a[0])
-    total = a[1] + b[1]
-    s = root(total)
-    distance, mass, excess = normal_tail(high - low, s)
-    blend = torch.where(first, a[1], b[1]) * (1 - mass) + torch.where(first, b[1], a[1]) * mass
+    gap, total = a[0] - b[0], a[1] + b[1]
+    if torch.onnx.is_in_onnx_export():  # where `where` is slow, and a tie needs no gradient
+        high, apart = torch.maximum(a[0], b[0]), gap.abs()
+    else:
+        high, apart = torch.where(gap > 0, a[0], b[0]), torch.where(gap > 0, gap, -gap)
+    s, first = root(total), (gap > 0).to(total.dtype)
+    distance, mass, excess = normal_tail(apart, s)
+    blend = a[1] * (first - mass).abs() + b[1] * (1 - first - mass).abs()
     return high + s * excess, (blend - total * excess * (distance + excess)).clamp_min(0)
 
 
