@@ -65,13 +65,26 @@ void pack_tile(const Tile& tile, int operand, Real* packed) {
   }
 }
 
-// A packed tile times `rows` rows of one operand, fetching `upcoming` from memory meanwhile.
+// The next tile comes from memory in 4 · 2^shift pieces, one for each block: in a burst it would
+// stall the arithmetic.
+struct Fetch {
+  Index ahead, shift, calls = 0;
+
+  const float* next(const Tile& tile) {
+    const Index row = calls >> shift, piece = calls++ & ((1 << shift) - 1);
+    return row < kTileOutputs ? tile.row[row] + ahead + (piece * tile.depth >> shift) : tile.row[0];
+  }
+};
+
+// A packed tile times `rows` rows of one operand, fetching a piece meanwhile.
 template <int rows>
-void multiply_packed(const Tile& tile, const Real* packed, const float* upcoming, const float* x, Index stride,
-                     float* out, Index out_stride) {
+void multiply_packed(const Tile& tile, const Real* packed, Fetch& fetch, const float* x, Index stride, float* out,
+                     Index out_stride) {
   Real sums[rows][kTileOutputs] = {};
-  for (Index k = 0, depth = tile.depth; k < depth; k += kLanes, packed += kTileOutputs) {
-    __builtin_prefetch(upcoming + k, 0, 2);
+  const float* upcoming = fetch.next(tile);
+  const Index pace = kLanes >> fetch.shift;
+  for (Index k = 0, depth = tile.depth; k < depth; k += kLanes, packed += kTileOutputs, upcoming += pace) {
+    __builtin_prefetch(upcoming, 0, 2);
     Real values[rows];
     VP_UNROLL
     for (int r = 0; r < rows; ++r) values[r] = load(x + r * stride + k);
@@ -96,16 +109,15 @@ auto packed_multiplier(Index rows) {
   else return rows == most ? multiply_packed<most> : packed_multiplier<most - 1>(rows);
 }
 
-// A tile times a block of the batch, for one operand. `calls` counts off the next tile's rows.
-void multiply_block(const Tile& tile, Index ahead, int operand, const float* x, Index stride, Index rows,
-                    float* out, Index out_stride, Index& calls) {
+// A tile times a block of the batch, for one operand.
+void multiply_block(const Tile& tile, Fetch& fetch, int operand, const float* x, Index stride, Index rows,
+                    float* out, Index out_stride) {
   Real packed[kTileOutputs * kTileDepth / kLanes];
   pack_tile(tile, operand, packed);
   for (Index row = 0; row < rows;) {
     const Index left = rows - row, count = left == kBlockRows + 1 ? left / 2 : smaller(left, kBlockRows);
     const auto multiply = packed_multiplier<kBlockRows>(count);
-    const float* upcoming = calls < kTileOutputs ? tile.row[calls++] + ahead : x + row * stride;
-    multiply(tile, packed, upcoming, x + row * stride, stride, out + row * out_stride, out_stride);
+    multiply(tile, packed, fetch, x + row * stride, stride, out + row * out_stride, out_stride);
     row += count;
   }
 }
@@ -139,12 +151,13 @@ void multiply_tile(const AffineProblem& p, Operands x, Range rows, Index output,
   }
   float* out = p.planes + rows.begin * p.outputs + output;
   const Index stride = Operands::count * x.stride;
-  Index calls = 0, noise_calls = 0;
+  const Index calls = products * blocks_of(count, kBlockRows);
+  Fetch fetch = {ahead, (calls >= 8) + (calls >= 16)}, fetch_noise = {ahead, 0};
   for (int j = 0; j < products; ++j)
-    multiply_block(tile, ahead, j, operand(rows.begin, j), stride, count, out + j * plane, p.outputs, calls);
+    multiply_block(tile, fetch, j, operand(rows.begin, j), stride, count, out + j * plane, p.outputs);
   if (p.weight_var)
-    multiply_block(noise, ahead, Operands::second, operand(rows.begin, Operands::second), stride, count,
-                   out + plane, p.outputs, noise_calls);
+    multiply_block(noise, fetch_noise, Operands::second, operand(rows.begin, Operands::second), stride, count,
+                   out + plane, p.outputs);
 }
 
 // Fills p.planes. Every member of the team calls it; the planes are complete when it returns.
