@@ -37,8 +37,9 @@ def test_the_moments_are_unbiased(program, mean, variance, samples):
     assert out.mean.mean().item() == pytest.approx(mean, abs=0.01)
 
 
-def test_stratifying_cuts_the_error_of_the_mean():
-    x, net = torch.ones(5000), nn.Dropout(0.3)
+@pytest.mark.parametrize("size", [5000, 300000])  # auto's count must hold for a larger batch too
+def test_stratifying_cuts_the_error_of_the_mean(size):
+    x, net = torch.ones(size), nn.Dropout(0.3)
     stratified, independent = sampling(net)(x), vp.monte_carlo(net, x, samples=30)
     # Of 15 samples 4 or 5 drop: a variance of 1/4 in the count, against 15 · 0.21.
     ratio = stratified.mean.var() / independent.mean.var()

@@ -1,24 +1,26 @@
 """Stratified against independent masks, on three trained models."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import vpkernels as vp
-from vpkernels._convert.methods.sampling import method
 
 sys.path.append(str(Path(__file__).parent.parent / "experiments"))
 from common import start, std_error
 from tasks import chosen, reference, task_options
 
 REPEATS = 40
-args, default = start(task_options(__doc__)), method._MOST_STRATIFIED
+args = start(task_options(__doc__))
 for title, task in chosen(args, ["MLP", "small CNN", "CNN with Dropout2d"]):
     x, truth = task.test[:64], reference(args, title, task).rearrange(lambda t: t[:64])
-    model = vp.convert(task.net, method="sampling", samples=10)
-    for name, most in (("independent", 0), ("stratified", default)):
-        method._MOST_STRATIFIED = most
+    models = {
+        "independent": partial(vp.monte_carlo, task.net, samples=10),
+        "stratified": vp.convert(task.net, method="sampling", samples=10),
+    }
+    for name, model in models.items():
         runs = [model(x) for _ in range(REPEATS)]
         of_mean = (
             torch.stack([(y.mean - truth.mean) / truth.std for y in runs]).square().mean().sqrt()

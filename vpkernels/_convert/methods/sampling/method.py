@@ -22,9 +22,6 @@ from ...noise.source import Source
 from .statistics import GroupedMoments, RunningMoments, group_size
 from .tape import Batched, KeptValue, Slot, Tape, Unbatchable
 
-_MOST_STRATIFIED = (
-    1 << 17
-)  # a chunk draws its group's earlier masks again, which costs for large ones
 # Given one stacked operand first, these treat the samples as they do any leading axis.
 _BROADCASTING = {
     F.linear,
@@ -164,12 +161,11 @@ class Sampling(Method):
         if source.mask_shape is not None:
             return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
         key, p = int(torch.randint(2**31, (), device="cpu")), source.parameter
-        strata = self.group if x.numel() <= _MOST_STRATIFIED else 1
         cell, inputs = (self._hold(x), []) if is_plain(x) else ([], [self._slot(x)])
 
         def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
             values = stacked[0] if stacked else cell[0].detach()[None]
-            return [sampled_dropout(values, samples, strata, key, p)]
+            return [sampled_dropout(values, samples, self.group, key, p)]
 
         (first,) = batched(range(1), *[slot.first[None] for slot in inputs])
         return self._record(batched, inputs, [first[0]])[0]
