@@ -24,7 +24,8 @@ from .gradients import Injection
 
 
 class _Slopes(NamedTuple):
-    gates: Tensor  # (steps, batch, 4 · hidden): of c by i, f and g, and of h by o
+    c_by_gates: Tensor  # (steps, batch, 3, hidden): by i, f and g
+    h_by_o: Tensor
     forget: Tensor
     h_by_c: Tensor
     previous_h: Tensor
@@ -44,17 +45,24 @@ class _Steps(torch.autograd.Function):
     def backward(ctx: Any, by_out: Tensor, by_c: Tensor) -> Any:
         slopes, recurrent = ctx.slopes, torch.zeros_like(by_c)
         needs_x, has_mask = ctx.needs_input_grad[3], ctx.needs_input_grad[8]
-        found, by_mask = [], 0
-        for step in reversed(range(len(by_out))):
-            by_h = by_out[step] + recurrent
-            at_c = torch.addcmul(by_c, by_h, slopes.h_by_c[step])
-            by_gates = torch.cat([at_c, at_c, at_c, by_h], 1) * slopes.gates[step]
-            recurrent, by_c = by_gates @ slopes.w_hh, at_c * slopes.forget[step]
-            by_mask = by_mask + recurrent * slopes.previous_h[step] if has_mask else 0
-            found.append((by_gates @ slopes.w_ih if needs_x else None, at_c, by_h, recurrent))
-        by_x, to_c, to_h, masked = zip(*found[::-1], strict=True)
-        masks = (by_mask, torch.stack(masked)) if has_mask else (None, None)
+        (batch, hidden), found = by_c.shape, []
+        weights = torch.cat([slopes.w_hh, slopes.w_ih], 1) if needs_x else slopes.w_hh
+        w_ifg, w_o = weights.split(3 * hidden)
+        steps = zip(by_out, *slopes[:4], strict=True)
+        # Only ops that batched passes take at once: they would loop over addcmul, addmm and mul_.
+        for given, c_by_gates, h_by_o, forget, h_by_c in reversed(list(steps)):
+            by_h = given + recurrent
+            at_c = by_c + by_h * h_by_c
+            by_ifg = (at_c.unsqueeze(1) * c_by_gates).reshape(batch, 3 * hidden)
+            by_inputs = by_ifg.mm(w_ifg) + (by_h * h_by_o).mm(w_o)
+            recurrent, by_c = by_inputs.narrow(1, 0, hidden), at_c * forget
+            found.append((by_inputs[:, hidden:], at_c, by_h, recurrent))
+        by_x, to_c, to_h, by_masked = zip(*found[::-1], strict=True)
         to_x = torch.stack(by_x) if needs_x else None
+        masks: Any = None, None
+        if has_mask:
+            masked = torch.stack(by_masked)
+            masks = (masked * slopes.previous_h).sum(0), masked
         return None, None, None, to_x, recurrent, by_c, torch.stack(to_c), torch.stack(to_h), *masks
 
 
@@ -101,9 +109,10 @@ def linearised_layer(
             *([zero_var(h.mean) + p / (1 - p), previous.var * (p / (1 - p))] if p else []),
         ]
     noises = [
-        Injection(torch.empty_like(v).requires_grad_(), std_of(v.clamp_min_(0))) for v in fresh
+        Injection(torch.empty_like(v).requires_grad_(), std_of(v.clamp_min_(0)), has_steps=True)
+        for v in fresh
     ]
-    linear = _Slopes(gates.flatten(2), f.mean, h_by_c, previous.mean, w_ih, w_hh)
+    linear = _Slopes(gates[:, :, :3], gates[:, :, 3], f.mean, h_by_c, previous.mean, w_ih, w_hh)
     inputs = (
         x_mean,
         h.mean,
