@@ -49,9 +49,9 @@ def agreement(pairs: Sequence[tuple[Moments, Halves]]) -> Agreement:
 
 
 def seconds_of(call: Callable[[], Any]) -> float:
-    """The best of three calls, or of up to 25 if they are quick."""
+    """The best of three calls, of up to 25 if they are quick, or of fewer if they take seconds."""
     times: list[float] = []
-    while len(times) < 3 or (len(times) < 25 and sum(times) < 0.25):
+    while (len(times) < 3 and sum(times) < 5) or (len(times) < 25 and sum(times) < 0.25):
         start = time.perf_counter()
         call()
         if accelerator := accelerator_in_use():
