@@ -146,6 +146,15 @@ def test_more_samples_than_the_reference_has_are_still_judged_rightly():
     assert std_error(model(x), mc_dropout(net, x, samples=20000)) < 1.2 * 0.3
 
 
+def test_a_lucky_draw_on_few_values_does_not_set_the_number_of_samples(monkeypatch):
+    # The mean's error is 1 / √N, so N < 16 misses. Two standard errors let 2.5% of searches do so.
+    monkeypatch.setattr(search, "seconds_of", lambda call: 1.0)  # so nothing beats sampling
+    net, batches = Forward(lambda _, x: x + torch.randn_like(x)), [torch.zeros(8, 1)] * 5
+    models = [vp.auto(net, batches, tolerance=0.25, seed=s, progress=False) for s in range(120)]
+    assert all(model.method == "sampling" for model in models)
+    assert sum(model.samples < 16 for model in models) <= 3
+
+
 def test_uncertain_inputs():
     batches = [vp.Moments(torch.randn(64, 16), torch.ones(64, 16))]
     assert vp.auto(exact(), batches, seed=0, progress=False).report.chosen.name == "forward"

@@ -118,13 +118,16 @@ class Search:
     def _sampling(self, tolerance: float) -> tuple[Candidate, Converted]:
         """Both errors fall about as 1 / √samples, so each try tells how many the next needs."""
         count, held = max(round(0.5 / tolerance**2), 4), self.held[:2]
+        # A draw may be lucky: an error from n values is itself off by 1 / √(2n). Allow twice that.
+        values = sum(halves.moments[0].var.numel() for _, parts in held for halves in parts)
+        aim = tolerance / (1 + math.sqrt(2 / max(values, 1)))
         for attempt in range(6):
             model = self._converted(method="sampling", samples=min(count, _MOST_SAMPLES))
             is_judged = count <= self.samples
             found = (
                 self._agreement(model, held) if is_judged else self._scatter(model.samples, held)
             )
-            excess = (max(found.std_error, found.mean_error) / tolerance) ** 2
+            excess = (max(found.std_error, found.mean_error) / aim) ** 2
             has_spare = attempt == 0 and excess < 0.7 and count > 4
             is_late = not is_judged and self._spent() > self.seconds
             if count >= _MOST_SAMPLES or is_late or not (excess > 1 or has_spare):
