@@ -73,7 +73,7 @@ def rows_of(args, name, task):
             partial(call, m, task.test) for m in (task.net, sampler, *[model] * (not is_sampled))
         ]
         with vp.propagate(task.net, False):
-            plain, sampled, *own = seconds(*calls, laps=1 if isinstance(task.test, dict) else 5)
+            plain, sampled, *own = seconds(*calls, laps=5)
         sampled *= count / timed
         ours = own[0] if own else sampled
         what = model.report.chosen.name.replace("forward, calibrated ", "")
