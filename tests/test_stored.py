@@ -35,7 +35,12 @@ def test_released_pickles_states_and_programs(folder):
     fresh = vp.convert(make.net(), approx=vp.Probit(0.368))
     fresh.load_state_dict(states["calibrated"])
     assert_all_same(fresh(x), results["calibrated"])
-    assert_all_same(torch.export.load(folder / "calibrated.pt2").module()(x), results["calibrated"])
+    for name in states.keys() - {"calibrated", "adjoint", "layers"}:  # these store their options
+        fresh = vp.convert(make.net()[:5])
+        fresh.load_state_dict(states[name])
+        assert_all_same(fresh(x), results[name])
+    for path in folder.glob("*.pt2"):
+        assert_all_same(torch.export.load(path).module()(x), results[path.stem])
 
 
 def net(width=4, p=0.5):

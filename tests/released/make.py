@@ -1,6 +1,7 @@
 """Writes what users of the installed release would have stored. Run it once for each format.
 
-format-1 was written by commit d783c13 with torch 2.11. Never write a folder again.
+format-1 was written by commit d783c13 with torch 2.11, and holds the first three models only.
+format-2 was written by commit 6631d55 with torch 2.14. Never write a folder again.
 """
 
 import sys
@@ -19,27 +20,37 @@ def net():
     )
 
 
+def save_program(model, x, path):
+    program = torch.export.export(model, (x,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
 @torch.no_grad()
 def main(folder):
     torch.manual_seed(0)
     x, calibrated = torch.randn(2, 2, 5), vp.convert(net(), rho=0.05, approx=vp.Probit(0.368))
     calibrated.rho["4.weight"] = 0.5
+    batches, channels = torch.randn(640, 2, 5).split(64), vp.convert(net()[:5])
+    vp.calibrate(channels, batches, per="channel", seconds=20, progress=False)
     models = {
         "calibrated": calibrated,
         "adjoint": vp.convert(net()[:5], method="adjoint", weight_var={"4.bias": torch.ones(3)}),
         "layers": nn.Sequential(
             vp.nn.GaussianLinear(5, 3, rho=0.1), vp.nn.LSTM(3, 2, recurrent_dropout=0.2, rho=0.2)
         ).eval(),
+        "channels": channels,
+        "sampling": vp.convert(net()[:5], method="sampling", samples=12, seed=3, noise=["1"]),
+        "auto": vp.auto(net()[:5], batches, tolerance=0.2, seconds=20, seed=1, progress=False),
     }
     torch.save(
         {"x": x, **{name: model(x) for name, model in models.items()}}, folder / "results.pt"
     )
     torch.save(models, folder / "models.pt")
     torch.save({name: model.state_dict() for name, model in models.items()}, folder / "states.pt")
-    program = torch.export.export(calibrated, (x,))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, folder / "calibrated.pt2")
+    for name in ("calibrated", "channels", "layers"):  # the other methods do not export
+        save_program(models[name], x, folder / f"{name}.pt2")
 
 
 if __name__ == "__main__":
