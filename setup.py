@@ -31,6 +31,7 @@ if platform.machine() == "x86_64":
     AVX2 = ["-mavx2", "-mfma", "-ffp-contract=fast"]
     INSTRUCTION_SETS["avx2"] = ["-DVP_LANES=8", *AVX2]
     INSTRUCTION_SETS["avx512"] = ["-DVP_LANES=16", *AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl"]
+    INSTRUCTION_SETS["avx512_bfloat16"] = [*INSTRUCTION_SETS["avx512"], "-DVP_BFLOAT16_INSTRUCTION"]
 if platform.machine() == "x86_64" and sys.platform == "linux":
     # Interleaves independent dependency chains, which GCC does not do on x86 by default.
     MATHS += ["-fschedule-insns", "-fsched-pressure"]

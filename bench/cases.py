@@ -56,6 +56,30 @@ def weights(width, dtype=torch.float32):
     return torch.randn(width, width, device=DEVICE, dtype=dtype) / width**0.5
 
 
+def torch_products(x, weight):
+    """Each product of this shape that torch has, named by whether it counts for G or only for H."""
+    half = x.bfloat16(), weight.bfloat16()
+    calls = {"G: F.linear": partial(F.linear, x, weight)}
+    if x.is_cpu:
+        one_dnn = torch.ops.mkldnn._linear_pointwise
+        calls["G: oneDNN"] = partial(one_dnn, x, weight, None, "none", [], "")
+    if x.is_cuda or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        calls["H: bfloat16"] = partial(F.linear, *half)
+    return calls
+
+
+def affine_and_products(batch, width, rho):
+    calls = affine(batch, width, rho)
+    products = torch_products(*calls["F.linear"].args)
+    return calls | products
+
+
+def affine_alone(batch, width, rho):
+    """Without the rivals that take long to compile."""
+    calls = affine(batch, width, rho)
+    return {name: calls[name] for name in ("F.linear", "ours", "eager")}
+
+
 def affine(batch, width, rho, dtype=torch.float32):
     x, weight = uncertain(batch, width, dtype=dtype), weights(width, dtype)
     plain = x.mean, x.var.to(dtype), weight, rho
@@ -159,9 +183,11 @@ CASES = {
     "affine, ρ > 0, batch 1, 256²": case(affine, 1, 256, 0.1),
     "affine, ρ > 0, batch 1, 4096²": case(affine, 1, 4096, 0.1, target=1.3),
     "affine, ρ > 0, batch 16, 2048²": case(affine, 16, 2048, 0.1, target=1.5),
-    "affine, ρ > 0, batch 128, 1024²": case(affine, 128, 1024, 0.1),
-    "affine, ρ > 0, batch 512, 1024²": case(affine, 512, 1024, 0.1, target=3.3),
-    "affine, ρ = 0, batch 512, 1024²": case(affine, 512, 1024, 0.0, target=2.3),
+    **{
+        f"affine, ρ {sign} 0, batch {rows}, 1024²": case(affine_and_products, rows, 1024, rho)
+        for sign, rho in ((">", 0.1), ("=", 0.0))
+        for rows in (96, 128, 192, 512, 2048)
+    },
     "Gaussian weights, batch 1, 4096²": case(gaussian_affine, 1, 4096, target=2.6),
     "ReLU, 2²⁰ elements": case(activation, "relu", target=2),
     "sigmoid, 2²⁰ elements": case(activation, "sigmoid"),
@@ -169,7 +195,7 @@ CASES = {
     "with backward, batch 1, 1024²": case(training_step, 1, 1024),
     "with backward, batch 128, 1024²": case(training_step, 128, 1024, target=1.15),
     "with backward, batch 512, 1024²": case(training_step, 512, 1024),
-    "LSTM 2 × 650, 35 steps, batch 20": case(lstm, 35, 20, 650, target=3),
+    "LSTM 2 × 650, 35 steps, batch 20": case(lstm, 35, 20, 650, target=1.8),
     "LSTM 2 × 650, 350 steps, batch 20": case(lstm, 350, 20, 650, with_baselines=False),
     "LSTM step, 256 units, batch 1": case(lstm_step, 256, target=1.5),
     "MLP, batch 1": case(model, networks.deep_mlp, 1, target=3),

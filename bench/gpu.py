@@ -1,8 +1,9 @@
-"""Everything that needs a GPU, offline: build, test, sanitize and time.
+"""Everything that needs a GPU, offline: build, headline timings, tests, sanitizers, all timings.
 
 It needs torch, Triton, nvcc, setuptools, pybind11 and pytest. One command ends within ten minutes;
-run it again until it no longer says "unfinished". Each job's result and whole log are kept as it
-ends, and count until a source file changes. The exit status is 1 after a failure, else 2 if
+run it again until it no longer says "unfinished". The first one prints the headline timings as soon
+as it has them. After every job, the folder --out holds gpu.json with the results and logs.zip with
+the logs. They count until a source file changes. The exit status is 1 after a failure, else 2 if
 something is unfinished.
 """
 
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +26,8 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-STAGES = ("build", "test", "sanitize", "time")
+STAGES = ("build", "headline", "test", "sanitize", "time")
+TIMED_STAGES = ("headline", "time")
 BACKENDS = ("triton", "cuda")
 SANITIZED = "test_routes and dtype0 or masks_are_the or max_pool or shapes_and_layouts"
 CHECKS_WITHOUT_A_GPU = ("test_without_gpu.py", "test_install.py")
@@ -36,12 +39,27 @@ class Job(NamedTuple):
     command: list[str]
     proof: str  # what the log of a pass holds: tests that were all skipped have shown nothing
     environment: dict[str, str] | None = None
+    most_seconds: float = 240  # beyond this it has failed, so that one hang cannot take a command
+
+
+def kernel_filter(backend):
+    """Options that keep the sanitizer from instrumenting torch's and cuBLAS's kernels."""
+    if backend == "cuda":
+        return ["--kernel-name", "kns=_ZN2vp"]  # mangled names in our namespace
+    sources = [f.read_text("utf-8") for f in ROOT.glob("vpkernels/_backends/triton/*.py")]
+    names = re.findall(r"@triton\.jit.*\ndef (\w+)", "".join(sources))
+    return [option for name in sorted(set(names)) for option in ("--kernel-name", f"kne={name}")]
 
 
 def jobs_of(stage):
     if stage == "build":
         build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-        return [Job("extension", build, r"_native.*\.so", {"VPKERNELS_CUDA": "1"})]
+        environment = {"VPKERNELS_CUDA": "1"}
+        if torch.cuda.is_available():  # one architecture compiles in a third of the time
+            environment["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(
+                *torch.cuda.get_device_capability()
+            )
+        return [Job("extension", build, r"_native.*\.so", environment)]
     passed, tests = r"\b\d+ passed", ROOT / "tests"
     if stage == "test":
         kernels = [
@@ -59,7 +77,7 @@ def jobs_of(stage):
         return [
             Job(
                 f"{tool}, {name}",
-                [*sanitizer, f"--tool={tool}", *cases, f"--backend={name}"],
+                [*sanitizer, f"--tool={tool}", *kernel_filter(name), *cases, f"--backend={name}"],
                 passed,
                 exact,
             )
@@ -67,10 +85,16 @@ def jobs_of(stage):
             for name in BACKENDS
         ]
     sys.path.insert(0, str(ROOT))  # the package need not be installed
-    from gpu_cases import CASES
+    from gpu_cases import CASES, HEADLINES
 
     timer = [sys.executable, str(ROOT / "bench" / "gpu_cases.py")]
-    return [Job(name, [*timer, name], r'(?m)^\{"name"') for name in CASES]
+    names, seconds = (HEADLINES, 75) if stage == "headline" else (CASES, 150)
+    timings = [Job(name, [*timer, name], r'(?m)^\{"name"', None, seconds) for name in names]
+    if stage == "time":
+        return timings
+    # `info` races each kind of kernel, and a route that is passed over warns.
+    info = [sys.executable, "-W", "error:vpkernels passes over", "-m", "vpkernels", "info"]
+    return [*timings, Job("the race", info, "Routes on cuda", None, 120)]
 
 
 def fingerprint():
@@ -80,51 +104,64 @@ def fingerprint():
 
 
 class Session:
+    """The results and logs so far, those of earlier commands included."""
+
     def __init__(self, out, seconds):
-        self.out, self.seconds, self.deadline = out, seconds, time.monotonic() + seconds
-        self.lock, self.logs = threading.Lock(), out.with_suffix("")
-        self.logs.mkdir(parents=True, exist_ok=True)
-        saved = json.loads(out.read_text("utf-8")) if out.exists() else {}
+        self.out, self.deadline, self.lock = out, time.monotonic() + seconds, threading.Lock()
+        self.least_seconds = 0.02 * seconds
         self.results = {"sources": fingerprint(), **{stage: {} for stage in STAGES}}
+        self.logs = {}
+        out.mkdir(parents=True, exist_ok=True)
+        record = out / "gpu.json"
+        saved = json.loads(record.read_text("utf-8")) if record.exists() else {}
         if saved.get("sources") == self.results["sources"]:
             self.results = saved
+            with zipfile.ZipFile(out / "logs.zip") as archive:
+                self.logs = {name: archive.read(name) for name in archive.namelist()}
 
     def state(self, stage, job):
         return self.results[stage].get(job.name, {}).get("state", "unfinished")
 
+    def save(self):
+        scratch = self.out / "partial"
+        with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in self.logs.items():
+                archive.writestr(name, text)
+        scratch.replace(self.out / "logs.zip")
+        scratch.write_text(json.dumps(self.results, indent=1), "utf-8")
+        scratch.replace(self.out / "gpu.json")
+
     def run(self, stage, job):
-        left = self.deadline - time.monotonic()
-        if left < 0.02 * self.seconds:
+        seconds = min(self.deadline - time.monotonic(), job.most_seconds)
+        if seconds < min(self.least_seconds, job.most_seconds):
             return
-        log = self.logs / f"{stage}-{re.sub(r'[^a-zA-Z0-9ρ=²]+', '-', job.name)}.log"
         environment = {**os.environ, "PYTHONPATH": str(ROOT), **(job.environment or {})}
-        if stage != "time":  # these jobs run side by side
+        if stage not in TIMED_STAGES:  # these jobs run side by side
             environment["OMP_NUM_THREADS"] = "2"
         environment.pop("TRITON_INTERPRET", None)  # interpreted tests are no pass on a GPU
-        with log.open("wb") as file:
-            command = ["timeout", "--kill-after=2", str(left), *job.command]
-            options = {"cwd": ROOT, "env": environment, "stdout": file, "stderr": file}
-            status = subprocess.run(command, **options).returncode
-        text = log.read_text("utf-8", "replace")
-        result = {"state": "failed", "status": status, "log": str(log), "end": text[-1500:]}
+        command = ["timeout", "--kill-after=2", str(seconds), *job.command]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        ended = subprocess.run(command, cwd=ROOT, env=environment, **options)
+        text, status = ended.stdout.decode("utf-8", "replace"), ended.returncode
+        log = f"{stage}/{job.name}.log"
+        result = {"state": "failed", "status": status, "log": log, "end": text[-1500:]}
         if status == 0 and re.search(job.proof, text):
             result["state"] = "passed"
-        elif status in TIMED_OUT and left < 0.9 * self.seconds and " FAILED" not in text:
+        elif status in TIMED_OUT and seconds < job.most_seconds and " FAILED" not in text:
             result["state"] = "unfinished"  # the next command gives it the full time
         if timing := re.search(r'(?m)^\{"name".*', text):
             result["timing"] = json.loads(timing[0])
+            print(tables.every_candidate([result["timing"]]).splitlines()[-1], flush=True)
         with self.lock:
-            self.results[stage][job.name] = result
-            scratch = self.out.with_suffix(".tmp")
-            scratch.write_text(json.dumps(self.results, indent=1), "utf-8")
-            scratch.replace(self.out)
+            self.results[stage][job.name], self.logs[log] = result, ended.stdout
+            self.save()
 
     def run_stage(self, stage, jobs, retry):
         # A new machine needs its own build, whatever results were brought to it.
         is_built = stage != "build" or any(ROOT.glob("vpkernels/_native*.so"))
         wanted = ("unfinished", *["failed"] * retry, *["passed"] * (not is_built))
         pending = [job for job in jobs if self.state(stage, job) in wanted]
-        with ThreadPoolExecutor(1 if stage == "time" else os.cpu_count()) as pool:
+        with ThreadPoolExecutor(1 if stage in TIMED_STAGES else os.cpu_count()) as pool:
             list(pool.map(lambda job: self.run(stage, job), pending))
 
     def report(self, jobs):
@@ -135,9 +172,11 @@ class Session:
                 j for j, state in zip(stage_jobs, states, strict=True) if state == "failed"
             ):
                 result = self.results[stage][job.name]
-                print(f"{stage}, {job.name}: see {result['log']}\n{result['end'][-500:]}\n")
+                print(f"{stage}, {job.name}: see {result['log']} in logs.zip")
+                print(result["end"][-500:], end="\n\n")
             found.append((stage, states))
-        if timings := [r["timing"] for r in self.results["time"].values() if "timing" in r]:
+        timed = [result for stage in TIMED_STAGES for result in self.results[stage].values()]
+        if timings := [result["timing"] for result in timed if "timing" in result]:
             print(tables.every_candidate(timings), end="\n\n")
         for stage, states in found:
             counts = [f"{states.count(state)} {state}" for state in sorted(set(states))]
@@ -149,7 +188,7 @@ class Session:
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", action="append", choices=STAGES, help="default: all")
-    parser.add_argument("--out", type=Path, default=Path("results/gpu.json"))
+    parser.add_argument("--out", type=Path, default=Path("results/gpu"), help="a folder")
     parser.add_argument("--seconds", type=float, default=560, help="when to stop")
     parser.add_argument("--retry", action="store_true", help="run failed jobs again")
     args = parser.parse_args(argv)

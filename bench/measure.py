@@ -12,7 +12,7 @@ SAME_RESULT = ("ours", "eager", "compiled")
 
 def check_equal(calls):
     expected = tree_leaves(calls["ours"]())
-    tolerance = 0.05 if expected[0].dtype == torch.bfloat16 else 2e-3
+    tolerance = 0.05 if expected[0].dtype == torch.bfloat16 else 1e-2  # variances agree within 1%
     for name, call in calls.items():
         if name.startswith(SAME_RESULT):
             for a, b in zip(tree_leaves(call()), expected, strict=True):
@@ -34,11 +34,12 @@ class Race:
     """Candidates take turns, so a change in the machine's speed hits them all alike."""
 
     def __init__(self, calls):
-        self.calls, first = calls, {name: seconds(call) for name, call in calls.items()}
+        for call in calls.values():
+            seconds(call)  # a first call may compile
+        self.calls, warm = calls, {name: seconds(call) for name, call in calls.items()}
         # Those that take seconds are timed once; the others in bursts of about 20 ms.
-        self.times = {name: [t] if t > 1 else [] for name, t in first.items()}
-        warm = {name: seconds(call) for name, call in calls.items() if first[name] <= 1}
-        self.repeats = {name: max(1, min(200, int(0.02 / t))) for name, t in warm.items()}
+        self.times = {name: [t] if t > 1 else [] for name, t in warm.items()}
+        self.repeats = {name: max(1, min(200, int(0.02 / t))) for name, t in warm.items() if t <= 1}
 
     def lap(self):
         for name, repeats in self.repeats.items():

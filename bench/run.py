@@ -24,19 +24,21 @@ def replace_table(page, name, table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--kernels-only", action="store_true", help="leave the sampling table")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    sampling = subprocess.run(
-        [sys.executable, BENCH / "sampling.py"], check=True, capture_output=True, text=True
-    )
-    replace_table(DOCS / "performance.md", "sampling", sampling.stdout)
+    if not args.kernels_only:
+        sampling = subprocess.run(
+            [sys.executable, BENCH / "sampling.py"], check=True, capture_output=True, text=True
+        )
+        replace_table(DOCS / "performance.md", "sampling", sampling.stdout)
 
     output = args.out / "speed.json"
     subprocess.run(
         [sys.executable, "-m", "pytest", BENCH, f"--benchmark-json={output}"], check=True
     )
     results = [entry["extra_info"] for entry in json.loads(output.read_text("utf-8"))["benchmarks"]]
-    for table in (tables.speed, tables.memory):
+    for table in (tables.speed, tables.products, tables.memory):
         replace_table(DOCS / "performance.md", table.__name__, table(results))
 
 

@@ -65,8 +65,10 @@ void read(py::handle from, ActivationProblem& p) {
 
 void read(py::handle from, AffineProblem& p) {
   F(rows), F(inputs), F(outputs), F(rho), F(stored_rho), F(dropout), F(activation), F(mean), F(var);
-  F(weight), F(bias), F(weight_var), F(bias_var), F(planes), F(out_mean), F(out_var);
+  F(weight), F(bias), F(weight_var), F(bias_var), F(planes), F(out_mean), F(out_var), F(bfloat16);
 }
+
+void read(py::handle from, ConvolutionProblem& p) { F(affine), F(taps), F(in_positions), F(out_positions), F(windows); }
 
 void read(py::handle from, StagedProblem& p) { F(affine), F(x_operands), F(w_operands), F(columns), F(parts); }
 
@@ -85,7 +87,7 @@ void read(py::handle from, StepsProblem& p) {
   p.batch_sizes = batch_sizes.data(), p.steps = batch_sizes.size();
   F(cell), F(rows), F(batch), F(gates), F(hidden), F(width), F(reverse), F(rho), F(stored_rho), F(projection_rho);
   F(dropout), F(gate), F(planes), F(weight), F(bias), F(projection), F(h_mean), F(h_var), F(c_mean), F(c_var);
-  F(last_h_mean), F(last_h_var), F(last_c_mean), F(last_c_var), F(out_mean), F(out_var);
+  F(last_h_mean), F(last_h_var), F(last_c_mean), F(last_c_var), F(out_mean), F(out_var), F(bfloat16);
 }
 
 void read(py::handle from, LstmBackwardProblem& p) {
@@ -95,7 +97,7 @@ void read(py::handle from, LstmBackwardProblem& p) {
 }
 
 void read(py::handle from, MaxPoolProblem& p) {
-  F(maps), F(inputs), F(outputs), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
+  F(maps), F(inputs), F(outputs), F(channels), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
 }
 
 void read(py::handle from, ChannelsProblem& p) {
@@ -131,6 +133,8 @@ PYBIND11_MODULE(_native, module) {
       .def("dropout", bound(&Kernels::dropout))
       .def("channels", bound(&Kernels::channels))
       .def("products_backward", bound(&Kernels::products_backward))
+      .def("panels", bound(&Kernels::panels))
+      .def("convolution", bound(&Kernels::convolution))
       .def("affine_backward", bound(&Kernels::affine_backward))
       .def("operands", bound(&Kernels::operands))
       .def("finish", bound(&Kernels::finish));
@@ -141,6 +145,10 @@ PYBIND11_MODULE(_native, module) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) instruction_sets["avx2"] = avx2_kernels;
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     instruction_sets["avx512"] = avx512_kernels;
+#if VP_KNOWS_BFLOAT16
+  if (instruction_sets.contains("avx512") && __builtin_cpu_supports("avx512bf16"))
+    instruction_sets["avx512_bfloat16"] = avx512_bfloat16_kernels;
+#endif
   module.attr("is_intel") = bool(__builtin_cpu_is("intel"));
 #else
   module.attr("is_intel") = false;

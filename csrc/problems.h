@@ -5,6 +5,9 @@
 
 #include <cstdint>
 
+// Whether the compiler and its assembler have heard of AVX-512's bfloat16 instructions.
+#define VP_KNOWS_BFLOAT16 (__GNUC__ >= 11 || __clang_major__ >= 13)
+
 namespace vp {
 
 using Index = std::int64_t;
@@ -63,10 +66,20 @@ struct AffineProblem {
   void* out_mean;           // null if only the planes are wanted
   float* out_var;
   const float* stored_rho;
+  bool bfloat16;  // whether the variance products round their operands
+};
+
+// An affine map whose row holds the channels under each tap of a window. Its `mean` and `var` are
+// [images][in_positions][channels], and its `rows` count the output positions of all images.
+struct ConvolutionProblem {
+  AffineProblem affine;
+  Index taps, in_positions, out_positions;
+  const Index* windows;  // [taps][out_positions]: a position within an image, or −1 for padding
 };
 
 // What surrounds the vendor's products. `operands` fills x_operands with [(1 − ρ) v, m² + v, √v] and
-// w_operands with [W², Σ, |W|], less the unused ones, in bfloat16 unless the model is float32.
+// w_operands with [W², Σ, |W|], less the unused ones. They are bfloat16 for a half model, and for a
+// float32 one if the problem says so. It then also gets what rounding took from √v, and |W| again.
 // `finish` completes the problem from the products, whose unused planes are never read.
 struct StagedProblem {
   AffineProblem affine;
@@ -119,6 +132,7 @@ struct StepsProblem {
   float *last_h_var, *last_c_mean, *last_c_var;
   void* out_mean;
   float* out_var;
+  bool bfloat16;
 };
 
 // One step, whose rows start at `offset` of the `total` packed rows. A null gradient is zero.
@@ -135,7 +149,7 @@ struct LstmBackwardProblem {
 };
 
 struct MaxPoolProblem {
-  Index maps, inputs, outputs, taps;
+  Index maps, inputs, outputs, channels, taps;  // the arrays are [maps][positions][channels]
   const Index* windows;  // [taps][outputs]: a position within a map, or −1 for padding
   const void* mean;
   const float* var;
@@ -174,11 +188,13 @@ struct Kernels {
   Kernel<MaxPoolProblem> max_pool;
   Kernel<DropoutProblem> dropout;
   Kernel<ChannelsProblem> channels;
-  Kernel<ProductsBackwardProblem> products_backward;  // CPU only
-  Kernel<AffineBackwardProblem> affine_backward;      // the rest is CUDA only
+  Kernel<ProductsBackwardProblem> products_backward;  // these three are CPU only
+  Kernel<AffineProblem> panels;
+  Kernel<ConvolutionProblem> convolution;
+  Kernel<AffineBackwardProblem> affine_backward;  // the rest is CUDA only
   Kernel<StagedProblem> operands, finish;
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, cuda_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bfloat16_kernels, cuda_kernels;
 
 }  // namespace vp

@@ -113,6 +113,7 @@ def device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def fresh_start(request):
     torch.manual_seed(0)
+    vp.set_full_precision(True)  # the tolerances are float32's, except in the tests of bfloat16
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
     default = request.config.getoption("--device")

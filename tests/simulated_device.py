@@ -25,8 +25,8 @@ class _Module(backend_registration._DummyBackendModule):
     def set_rng_state(self, state, device=0):
         _generator.set_state(state)
 
-    def synchronize(self):
-        waits.append("synchronize")
+    def synchronize(self, device=None):
+        waits.append(f"synchronize {device}")
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import time
 
 import pytest
 import torch
@@ -158,3 +159,18 @@ def test_a_lucky_draw_on_few_values_does_not_set_the_number_of_samples(monkeypat
 def test_uncertain_inputs():
     batches = [vp.Moments(torch.randn(64, 16), torch.ones(64, 16))]
     assert vp.auto(exact(), batches, seed=0, progress=False).report.chosen.name == "forward"
+
+
+def test_a_cold_kernel_cache_does_not_count_against_a_method(monkeypatch):
+    clock, linear, is_cold = time.perf_counter, vp.functional.linear, [True]
+
+    def compiling_once(*args, **kwargs):
+        if is_cold and is_cold.pop():
+            monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000)
+        return linear(*args, **kwargs)
+
+    monkeypatch.setattr(vp.functional, "linear", compiling_once)
+    net = nn.Sequential(nn.Dropout(0.3), nn.Linear(32, 8))
+    report = vp.auto(net, torch.randn(200, 32).split(50), seed=0, progress=False).report
+    assert not is_cold and report.candidates[0].seconds < 500
+    assert not any("time is up" in candidate.verdict for candidate in report.candidates)

@@ -1,15 +1,21 @@
 """The command line, the experiments and examples in quick mode, and the documentation."""
 
+import functools
 import gzip
 import inspect
 import re
 import runpy
 import subprocess
 import sys
+import weakref
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import gpu
+import gpu_cases
 import matplotlib.pyplot as plt
+import measure
 import numpy as np
 import pytest
 import torch
@@ -34,9 +40,10 @@ IMAGE_FILES = """
 def test_info_says_why_a_backend_is_missing(capsys):
     main(["info"])
     text = capsys.readouterr().out
-    assert re.search(r"cpu +available \((portable|avx2|avx512)\)", text)
+    assert re.search(r"cpu +available \((portable|avx2|avx512(_bfloat16)?)\)", text)
     assert re.search(r"cuda +(available|missing: \w+)", text)
-    assert re.search(r"linear, 1 × .* fused\n.*\n.*linear, 512 × .* vendor", text)
+    assert re.search(r"linear, 1 × .* fused; variances in float32", text)
+    assert re.search(r"linear, 512 × .* (panels|vendor); variances in float32", text)
 
 
 def test_demo(tmp_path, capsys, monkeypatch):
@@ -61,10 +68,9 @@ def test_the_gpu_command_records_nothing_without_a_gpu(tmp_path, monkeypatch):
 
 
 def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypatch, capsys):
-    def job(name, script):
-        return gpu.Job(
-            name, ["sh", "-c", f"echo {name} >> {tmp_path}/runs; {script}"], r"\d passed"
-        )
+    def job(name, script, most_seconds=60):
+        command = ["sh", "-c", f"echo {name} >> {tmp_path}/runs; {script}"]
+        return gpu.Job(name, command, r"\d passed", None, most_seconds)
 
     jobs = [
         job("good", "sleep 1; echo 1 passed"),
@@ -72,19 +78,46 @@ def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypat
     ]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(gpu, "jobs_of", lambda stage: jobs)
-    arguments = ["--stage=time", f"--out={tmp_path}/gpu.json"]
+    arguments = ["--stage=time", f"--out={tmp_path}/out"]
     assert gpu.main([*arguments, "--seconds=2.5"]) == 2
-    assert (tmp_path / "gpu" / "time-slow.log").read_text("utf-8") == "begun\n"
+    assert zipfile.ZipFile(tmp_path / "out" / "logs.zip").read("time/slow.log") == b"begun\n"
     assert gpu.main(arguments) == 0
     jobs += [
         job("skips", "echo 3 skipped"),
         job("crash", "echo 1 passed; exit 3"),
-        job("hang", "sleep 9"),
+        job("hang", "sleep 9", most_seconds=0.5),
+        job("after", "echo 1 passed"),
     ]
-    assert gpu.main([*arguments, "--seconds=2"]) == 1
-    assert "3 failed, 2 passed" in capsys.readouterr().out
+    assert gpu.main([*arguments, "--seconds=5"]) == 1
+    assert "3 failed, 3 passed" in capsys.readouterr().out
     runs = (tmp_path / "runs").read_text("utf-8").split()
-    assert runs == ["good", "slow", "slow", "skips", "crash", "hang"]
+    assert runs == ["good", "slow", "slow", "skips", "crash", "hang", "after"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["gpu.json", "logs.zip"]
+    assert len(zipfile.ZipFile(tmp_path / "out" / "logs.zip").namelist()) == 6
+
+
+def test_the_gpu_command_times_the_headlines_first_and_sanitizes_only_our_kernels():
+    assert gpu.STAGES[:2] == ("build", "headline")
+    assert sum(job.most_seconds for job in gpu.jobs_of("headline")[:4]) <= 300
+    filters = [job.command for job in gpu.jobs_of("sanitize")]
+    assert all("kne=tiles" in command or "kns=_ZN2vp" in command for command in filters)
+
+
+def test_a_slow_first_call_is_not_a_benchmarks_timing(monkeypatch):
+    times = iter([30.0, 0.1, 0.1])
+    monkeypatch.setattr(measure, "seconds", lambda call, repeats=1: next(times))
+    race = measure.Race({"ours": None})
+    race.lap()
+    assert race.medians() == {"ours": 0.1}
+
+
+def test_a_benchmarks_graph_keeps_its_inputs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "graph", mock.MagicMock())
+    x = torch.ones(3)
+    replay, alive = gpu_cases.graphed(functools.partial(torch.neg, x)), weakref.ref(x)
+    del x
+    assert alive() is not None and replay().tolist() == [-1] * 3
 
 
 def test_examples_in_the_documentation_run(tmp_path):

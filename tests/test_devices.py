@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from truth import Forward, assert_near
 
 import vpkernels as vp
+from vpkernels._evaluate.agreement import seconds_once
 from vpkernels._ops import dispatch
 
 pytestmark = pytest.mark.host_only
@@ -118,3 +119,12 @@ def test_host_syncs_do_not_grow_with_the_batch(accelerator):
         few, many = (waits_in(lambda x=x, call=call: call(x)) for x in inputs)
         print(f"{name}: {few} and {many} host syncs")
         assert max(few, many) <= (6 if "adjoint" in name else 0)
+
+
+def test_timing_waits_for_the_device_that_holds_the_result():
+    x = torch.ones(2)
+    if x.device.type != "sim":
+        pytest.skip("only the simulated device counts its waits")
+    simulated_device.waits.clear()
+    seconds_once(lambda: vp.Moments(x, x))
+    assert simulated_device.waits == ["synchronize sim:0"]

@@ -304,7 +304,7 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
         (lambda: M(X, W), r"mean has shape \(2, 3\) but var has \(4, 3\)"),
         (lambda: 1 / M(X, X), "cannot divide by Moments"),
         (lambda: torch.relu(M(X, X)), "relu cannot take Moments"),
-        (lambda: M(X, X.to("meta")), "mean is on cpu but var is on meta"),
+        (lambda: M(X, X.to("meta")), r"mean is on \S+ but var is on meta"),
         (lambda: vf.relu(M(X, X.double())), "torch.float32 but input.var has torch.float64"),
         (lambda: vf.relu(M(X, None)), "input.var must be a dense tensor"),
         (lambda: vf.relu(X.long()), "floating-point dtype, got torch.int64"),
@@ -317,7 +317,7 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
         (lambda: vf.linear(X, W[0]), "weight must have shape"),
         (lambda: vf.linear(X, W, X[0]), r"bias must have shape \(4,\), got \(3,\)"),
         (lambda: vf.linear(X, W.half()), "torch.float32 but weight has torch.float16"),
-        (lambda: vf.linear(X, W.to("meta")), "input is on cpu but weight is on meta"),
+        (lambda: vf.linear(X, W.to("meta")), r"input is on \S+ but weight is on meta"),
         (lambda: vf.linear(X, W, weight_var=X), "weight_var must have shape"),
         (lambda: vf.linear(X, W, rho=-0.1), r"rho must be in \[0, 1\], got -0.1"),
         (lambda: vf.linear(X, W, rho=math.nan), "rho must be in"),
@@ -352,6 +352,7 @@ def test_tensors_changed_behind_our_back_cannot_reach_a_kernel():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on untouched pages costing nothing")
+@pytest.mark.host_only
 def test_a_weight_of_more_than_2_to_the_31_elements():
     outputs, inputs = 2**16 + 4, 2**15
     no_reserve = 0x4000

@@ -187,11 +187,11 @@ def test_training_without_our_options_is_torchs_lstm():
 @pytest.mark.parametrize("tied", [True, False])
 def test_masks_last_a_whole_sequence(tied):
     layer = vp.nn.LSTM(40, 3, input_dropout=0.5, tied=tied)
-    x = torch.randn(6, 2, 40, requires_grad=True)
+    x = torch.randn(6, 20, 40, requires_grad=True)
     layer(x)[0].sum().backward()
     dropped = x.grad[1:] == 0  # at first c is 0, and the forget gate has no gradient
     assert (dropped == dropped[0]).all()
-    assert dropped.float().mean() == pytest.approx(0.5 if tied else 0.5**4, abs=0.12)
+    assert dropped.float().mean().item() == pytest.approx(0.5 if tied else 0.5**4, abs=0.12)
 
 
 def test_a_stream_in_chunks_equals_one_call_and_a_loop_of_cells():

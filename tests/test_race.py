@@ -12,11 +12,12 @@ from truth import assert_near, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
-from vpkernels._backends import race
+from vpkernels._backends import native, race, trials
 from vpkernels._backends.backend import Backend
 from vpkernels._backends.plain import solve_plainly
 from vpkernels._compat import allows_tf32
 from vpkernels._ops import dispatch
+from vpkernels._options import NO_ACTIVATION
 
 pytestmark = pytest.mark.host_only
 
@@ -122,7 +123,8 @@ def test_nothing_is_timed_with_deterministic_algorithms_or_during_capture(racing
     backend = racing(lambda *_: pytest.fail("timed"), triton=member, cuda=Mock(1))
     with monkeypatch.context() as patch:
         patch.setattr(race, "is_capturing", lambda like: True)
-        check_linear()
+        with pytest.warns(UserWarning, match="CUDA graph records plain torch"):
+            check_linear()
     assert not backend.choices and not member.calls
     torch.use_deterministic_algorithms(True)
     try:
@@ -149,7 +151,50 @@ def test_the_cpu_routes_race_on_a_real_clock_and_leave_the_generator_alone(racin
         assert_near(run(), expected, 1e-4)
     assert torch.equal(torch.get_rng_state(), state)
     raced = {name for choice in backend.choices.values() for name in choice.seconds}
-    assert raced == {"cpu fused", "cpu vendor", "plain torch"}
+    assert raced == {"cpu fused", "cpu panels", "cpu vendor", "plain torch"}
+
+
+@torch.no_grad()
+def test_a_warm_up_at_rho_0_races_the_kind_that_a_graph_will_capture(racing, monkeypatch):
+    member, x, weight = Mock(1), random_moments(3, 20), torch.randn(7, 20)
+    backend = racing(cuda=member)
+    monkeypatch.setattr(race, "can_capture", lambda like: True)
+    expected, calls = vf.linear(x, weight), member.calls
+    monkeypatch.setattr(race, "is_capturing", lambda like: True)
+    captured = backend.linear(*x, weight, None, None, None, torch.tensor(0.0), 0.0, NO_ACTIVATION)
+    assert member.calls == calls + 1
+    assert_near(captured, tuple(expected), 1e-5)
+
+
+def test_tf32_does_not_ban_a_correct_taylor_relu(racing, monkeypatch):
+    class Tf32(Mock):
+        def run(self, problem):
+            cut = [
+                (t.view(torch.int32) & -8192).view(t.dtype) for t in (problem.mean, problem.weight)
+            ]
+            solve_plainly(problem._replace(mean=cut[0], weight=cut[1]))
+
+    monkeypatch.setattr(trials, "allows_tf32", lambda: True)
+    backend = racing(triton=Tf32(1))
+    vf.linear(random_moments(64, 512), torch.randn(1024, 512), activation="relu", approx="taylor")
+    assert winners(backend) == ["triton route"]
+
+
+def test_no_timing_decides_the_precision(racing, monkeypatch):
+    vp.set_full_precision(False)
+    monkeypatch.setattr(native, "has_bfloat16_cores", lambda device: True)
+    backend = racing(triton=Mock(200))  # slower than plain torch
+    vf.linear(random_moments(64, 64), torch.randn(8, 64))
+    assert winners(backend) == ["triton route"]
+
+
+def test_a_weight_without_storage_reaches_no_route(racing):
+    member, weight = Mock(1), torch.ones(7, 20)
+    member.run = lambda problem: pytest.fail("a kernel was given a null pointer")
+    racing(triton=member)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"weight, of shape \(7, 20\), has no storage"):
+        vf.linear(random_moments(3, 20), weight)
 
 
 def test_tf32_follows_both_of_torchs_interfaces():

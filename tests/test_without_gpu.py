@@ -125,6 +125,8 @@ def use_every_kernel(dtype, width=256):
     vf.linear(one, weight, rho=0.1)
     vf.linear(few, weight, weight[:, 0], rho=0.1, activation="tanh", weight_var=var)
     vf.gru_cell(few, None, weight[: 3 * width], weight[: 3 * width], rho=0.1)
+    vf.linear(many, weight, rho=0.1)
+    vf.lstm_cell(many, (many, many), weight, weight, rho=0.1)
     vf.max_pool1d(few, 2)
     vf.gelu(few), vf.silu(few)
     Terms(var[0], var[:8], var[:8].T).applied_to(Step(few, -1, few))
@@ -150,6 +152,7 @@ def test_a_new_width_compiles_nothing(triton_launches):
         (80, torch.float32, True),
         (90, torch.bfloat16, False),
         (90, torch.float32, False),
+        (90, torch.float32, "variances"),
     ],
 )
 def test_triton_kernels_compile_to_tensor_cores_without_spills(
@@ -157,7 +160,9 @@ def test_triton_kernels_compile_to_tensor_cores_without_spills(
 ):
     import triton
 
-    monkeypatch.setattr("vpkernels._backends.triton.launch.allows_tf32", lambda: tf32)
+    monkeypatch.setattr("vpkernels._backends.triton.launch.allows_tf32", lambda: tf32 is True)
+    monkeypatch.setattr(native, "has_bfloat16_cores", lambda device: True)
+    vp.set_full_precision(tf32 != "variances")
     use_every_kernel(dtype)
     with_products, target = {"tiles", "step", "affine_backward"}, triton.backends.compiler.GPUTarget
     others = {"gemv", "operands", "finish", "activation", "max_pool", "lstm_backward", "channels"}
@@ -169,6 +174,14 @@ def test_triton_kernels_compile_to_tensor_cores_without_spills(
         print(kernel.name, re.search(r"REG:\d+", usage)[0], f"SHARED:{kernel.metadata.shared}")
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), f"{kernel.name}: {usage}"
         wanted = kernel.name in with_products and (dtype != torch.float32 or tf32)
+        if tf32 == "variances":  # only the variances of many rows, and never in a backward pass
+            rounds = (
+                source.constants.get((source.fn.arg_names.index("BFLOAT16"),))
+                if wanted and kernel.name != "affine_backward"
+                else False
+            )
+            assert bool(re.search(r"mma.*bf16", kernel.asm["ptx"])) == rounds
+            continue
         instruction = "wgmma.mma_async" if architecture == 90 else "mma.sync"
         assert (instruction in kernel.asm["ptx"]) == wanted
         if wanted and kernel.name == "step":  # disassembling takes seconds

@@ -140,3 +140,7 @@ class Forward(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def on(device, x):
+    return x.rearrange(lambda t: t.to(device))

@@ -1,6 +1,7 @@
 """A trained network's uncertainty in one pass, by propagating means and variances."""
 
 from . import functional, nn, scores
+from ._backends.precision import set_full_precision
 from ._convert.convert import convert
 from ._convert.rules.table import register_rule
 from ._evaluate.auto import auto
@@ -35,4 +36,5 @@ __all__ = [
     "register_rule",
     "score_pool",
     "scores",
+    "set_full_precision",
 ]

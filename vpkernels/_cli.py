@@ -30,13 +30,15 @@ def print_info() -> None:
         print(f"\nRoutes on {device}")
         for work, route in survey(torch.device(device)).items():
             print(f"  {work:44} {route}")
+    print("\nThe route 'vendor' is torch's matrix product, and the others are our own kernels.")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="vpkernels", description="Uncertainty in one pass.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser(
-        "info", help="show versions, backends, why any is missing, and the routes chosen"
+        "info",
+        help="show versions, backends, why any is missing, and the products and precision in use",
     )
     demo = commands.add_parser(
         "demo", help="train on handwritten digits and compare with MC dropout"

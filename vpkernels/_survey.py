@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._backends.backend import Backend, Route
-from ._backends.problems import Problem
+from ._backends.problems import AffineProblem, Problem, StepsProblem
 from ._backends.race import RacingBackend
 from ._backends.reference.recurrent import Layer, State
 from ._ops import dispatch
@@ -22,9 +22,17 @@ class _Reporter(Backend):
     def routes(self, problem: Problem) -> dict[str, Route]:
         return self.backend.routes(problem)
 
+    def gains_from_bfloat16(self, like: Tensor) -> bool:
+        return self.backend.gains_from_bfloat16(like)
+
     def solve(self, problem: Problem) -> None:
         self.backend.solve(problem)
         self.last = self.backend.describe(problem)
+        if isinstance(problem, AffineProblem | StepsProblem):
+            is_half = problem.like.is_cuda and problem.like.dtype != torch.float32
+            self.last += (
+                f"; variances in {'bfloat16' if problem.bfloat16 or is_half else 'float32'}"
+            )
 
 
 def survey(device: torch.device) -> dict[str, str]:
@@ -41,10 +49,10 @@ def survey(device: torch.device) -> dict[str, str]:
             found[f"linear, {rows} × {_WIDTH} × {_WIDTH}, {dtype}"] = reporter.last
     reporter.activate(ones((1 << 20,)), ones((1 << 20,)), relu)
     found["ReLU, 2²⁰ elements"] = reporter.last
-    weight, h = ones((1024, 256)), ones((16, 256))
+    weight, h = ones((1024, 256)), ones((32, 256))
     layer = Layer(weight, weight, None, None, None, 0.1, 0.0, LSTM, False, 0.1, 0.1, EXACT, 0.0)
-    reporter.run_layer(layer, h, h, [16], State(h, h, h, h))
-    return found | {"LSTM step, 16 × 256": reporter.last}
+    reporter.run_layer(layer, h, h, [32], State(h, h, h, h))
+    return found | {"LSTM step, 32 × 256": reporter.last}
 
 
 def describe_backend(like: Tensor) -> str:

@@ -1,7 +1,7 @@
-// The affine map, reading W once. Vectors run along the input axis, so any batch size fills them.
+// The affine map for few rows, reading W once. Vectors run along the input axis, so any batch size fills them.
 #pragma once
 
-#include "packed.h"
+#include "panels.h"
 
 namespace vp {
 namespace {
@@ -161,13 +161,10 @@ void multiply_tile(const AffineProblem& p, Operands x, Range rows, Index output,
 }
 
 // Fills p.planes. Every member of the team calls it; the planes are complete when it returns.
-void compute_planes(const AffineProblem& p, float* scratch, Team team, PackedWeights packed = {}) {
+void compute_planes(const AffineProblem& p, float* scratch, Team team) {
   const Operands x = {scratch, Operands::stride_for(p.inputs)};
-  if (packed.data) {
-    packed_planes(p, packed, x, team.share(p.rows));
-    return team.wait();
-  }
-  prepare_operands(p, x, team.share(p.rows));
+  const Range rows = team.share(p.rows);
+  for (Index row = rows.begin; row < rows.end; ++row) DenseRows{}(p, row, x.at(row, 0), x.stride);
   const Range outputs = team.share(p.outputs, 16);
   start_planes(p, outputs);
   team.wait();
@@ -206,16 +203,15 @@ void finish_planes(const AffineProblem& p, Team team) {
 void affine(const AffineProblem& problem, const Placement& placement) {
   AffineProblem p = problem;
   const Index operand_floats = Operands::floats_for(p.rows, p.inputs);
-  const Index packed_floats = p.weight_var ? 0 : PackedWeights::floats_for(p.rows, p.inputs, p.outputs);
-  const Scratch scratch(packed_floats + operand_floats + (p.planes ? 0 : 3 * p.rows * p.outputs));
-  if (!p.planes) p.planes = scratch.data + packed_floats + operand_floats;
+  const Scratch scratch(operand_floats + (p.planes ? 0 : 3 * p.rows * p.outputs));
+  if (!p.planes) p.planes = scratch.data + operand_floats;
   run_team(placement, 2. * p.rows * p.inputs * p.outputs, [&](Team team) {
-    const PackedWeights packed = {packed_floats ? scratch.data : nullptr};
-    if (packed.data) packed.fill(p, team), team.wait();
-    compute_planes(p, scratch.data + packed_floats, team, packed);
+    compute_planes(p, scratch.data, team);
     if (p.out_mean) finish_planes(p, team);
   });
 }
+
+void panels(const AffineProblem& p, const Placement& placement) { affine_by_panels(p, DenseRows{}, placement); }
 
 }  // namespace
 }  // namespace vp

@@ -72,10 +72,28 @@ void activation(const ActivationProblem& p, const Placement& placement) {
   });
 }
 
+// Vectors run along the channels, which are last.
+void max_pool_channels(const MaxPoolProblem& p, Range windows) {
+  for (Index window = windows.begin; window < windows.end; ++window)
+    for (Index tap = 0; tap < p.taps; ++tap) {
+      const Index position = p.windows[tap * p.outputs + window % p.outputs];
+      const Index from = (window / p.outputs * p.inputs + position) * p.channels, to = window * p.channels;
+      for (Index i = 0; i < p.channels; i += kLanes) {
+        const Index left = p.channels - i;
+        Gaussian best = {splat(-1e38f), Real{}};
+        if (position >= 0) best = {load(floats(p.mean) + from + i, left), checked_variance(load(p.var + from + i, left))};
+        if (tap > 0) best = larger({load(floats(p.out_mean) + to + i, left), load(p.out_var + to + i, left)}, best);
+        store(floats(p.out_mean) + to + i, best.mean, left);
+        store(p.out_var + to + i, best.var, left);
+      }
+    }
+}
+
 // Gathers each tap of a block of windows into a row, then folds the rows with whole vectors.
 void max_pool(const MaxPoolProblem& p, const Placement& placement) {
   constexpr Index kBlock = 256;
-  run_team(placement, 32. * p.maps * p.outputs * p.taps, [&](Team team) {
+  run_team(placement, 32. * p.maps * p.outputs * p.channels * p.taps, [&](Team team) {
+    if (p.channels != 1) return max_pool_channels(p, team.share(p.maps * p.outputs));
     alignas(64) float tap_mean[kBlock] = {}, tap_var[kBlock] = {};
     const Index blocks = blocks_of(p.outputs, kBlock);
     const Range range = team.share(p.maps * blocks);

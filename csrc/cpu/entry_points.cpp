@@ -5,4 +5,4 @@
 #include "recurrent.h"
 
 const vp::Kernels vp::VP_KERNELS = {activation, affine, steps, lstm_backward, max_pool, dropout, channels,
-                                    products_backward};
+                                    products_backward, panels, convolution};

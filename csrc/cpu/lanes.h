@@ -80,6 +80,15 @@ VP_INLINE Quad totals(Real a, Real b, Real c, Real d) {
 }
 #endif
 
+VP_INLINE void transpose_quads(Quad (&q)[4]) {
+#if defined(__SSE2__)
+  _MM_TRANSPOSE4_PS(q[0], q[1], q[2], q[3]);
+#else
+  const Quad a = q[0], b = q[1], c = q[2], d = q[3];
+  for (int i = 0; i < 4; ++i) q[i] = Quad{a[i], b[i], c[i], d[i]};
+#endif
+}
+
 // These stop at the end of an array of which `left` elements remain.
 VP_INLINE Real load(const float* from, Index left) { return left >= kLanes ? load(from) : load_first(from, left); }
 VP_INLINE void store(float* to, Real x, Index left) { left >= kLanes ? store(to, x) : store_first(to, x, left); }

@@ -6,6 +6,8 @@
 namespace vp {
 namespace {
 
+constexpr Index kLeastPackedRows = 64;
+
 // Joins the planes of x and h for the step whose first packed row is `offset`, and writes the new h.
 void update_state(const StepsProblem& p, Index offset, const AffineProblem& recurrent, float* h_mean, float* h_var,
                   Team team) {
@@ -53,20 +55,28 @@ void steps(const StepsProblem& p, const Placement& placement) {
   const Scratch unprojected(p.projection ? 2 * batch * p.hidden : 0);
   float* const new_mean = p.projection ? unprojected.data : floats(p.last_h_mean);
   float* const new_var = p.projection ? unprojected.data + batch * p.hidden : p.last_h_var;
-  const Index packed_floats = batch < kPanelRows ? 0 : PackedWeights::floats_for(p.rows, p.width, width);
-  const Scratch weights(packed_floats);
+  AffineProblem whole = {batch, p.width, width, p.rho, p.dropout, {}, p.last_h_mean, p.last_h_var, p.weight, p.bias};
+  whole.planes = planes.data, whole.bfloat16 = p.bfloat16;
+  // Enough rows share one transposition of W.
+  const bool by_panels = p.bfloat16 || (batch >= kPanelRows && p.rows >= kLeastPackedRows);
+  const Index most_rows = Block::rows_for(whole, false), each = Block::floats_for(whole, most_rows);
+  const Scratch weights(by_panels ? PackedWeights::floats_for(whole) : 0), blocks(by_panels ? placement.threads * each : 0);
   run_team(placement, 2. * batch * p.width * width, [&](Team team) {
-    const PackedWeights packed = {packed_floats ? weights.data : nullptr};
-    AffineProblem recurrent = {0, p.width, width, p.rho, p.dropout, {}, p.last_h_mean, p.last_h_var, p.weight, p.bias};
-    recurrent.planes = planes.data;
-    if (packed.data) packed.fill(recurrent, team), team.wait();
+    const PackedWeights packed = {weights.data};
+    AffineProblem recurrent = whole;
+    if (by_panels) packed.fill(recurrent, team), team.wait();
     Index done = 0;
     for (Index step = 0; step < p.steps; ++step) {
       const Index rows = p.batch_sizes[p.reverse ? p.steps - 1 - step : step];
       const Index offset = p.reverse ? p.rows - done - rows : done;
       done += rows;
       recurrent.rows = rows;
-      compute_planes(recurrent, operands.data, team, packed);
+      if (by_panels) {
+        solve_by_panels(recurrent, DenseRows{}, packed, Block(whole, most_rows, blocks.data + team.member * each), team);
+        team.wait();
+      } else {
+        compute_planes(recurrent, operands.data, team);
+      }
       update_state(p, offset, recurrent, new_mean, new_var, team);
       if (p.projection) {
         AffineProblem projection = {rows, p.hidden, p.width, p.projection_rho, 0.f, {}, new_mean, new_var, p.projection};

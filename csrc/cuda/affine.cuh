@@ -129,19 +129,22 @@ __global__ void __launch_bounds__(kThreads) operands_kernel(StagedProblem staged
     const float* const variances = is_x ? p.var : p.weight_var;
     const auto means = load_pack<count>(static_cast<const T*>(is_x ? p.mean : p.weight) + at);
     const auto vars = variances ? load_pack<count>(variances + at) : Pack<float, count>{};
-    Pack<Wide, count> squared, noise, spread;
+    Pack<Wide, count> squared, noise, spread, remainder;
     VP_UNROLL
     for (int j = 0; j < count; ++j) {
       const float m = float(means.at[j]), v = is_x ? dropout_variance(m, vars.at[j], p.dropout) : vars.at[j];
       squared.at[j] = Wide(is_x ? (1.f - rho) * v : m * m);
       noise.at[j] = Wide(is_x ? m * m + v : v);
       spread.at[j] = Wide(is_x ? root(v) : magnitude(m));
+      const float lost = root(v) - float(spread.at[j]);  // NaN for an infinite variance
+      remainder.at[j] = is_x ? Wide(lost == lost ? lost : 0.f) : spread.at[j];
     }
     Wide* to = static_cast<Wide*>(is_x ? staged.x_operands : staged.w_operands) + at / p.inputs * staged.columns + at % p.inputs;
     const auto append = [&](Pack<Wide, count> values) { *reinterpret_cast<Pack<Wide, count>*>(to) = values, to += p.inputs; };
     if (uncertain) append(squared);
     if (p.weight_var) append(noise);
     if (uncertain && p.rho > 0.f) append(spread);
+    if (uncertain && p.rho > 0.f && p.bfloat16) append(remainder);
   }
 }
 

@@ -30,12 +30,13 @@ __global__ void __launch_bounds__(kThreads) activation_kernel(ActivationProblem 
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) max_pool_kernel(MaxPoolProblem p) {
-  for (Index i = thread_index(); i < p.maps * p.outputs; i += thread_count()) {
-    const Index map = i / p.outputs * p.inputs;
+  for (Index i = thread_index(); i < p.maps * p.outputs * p.channels; i += thread_count()) {
+    const Index window = i / p.channels, map = window / p.outputs * p.inputs;
     Gaussian best = {};
     for (Index tap = 0; tap < p.taps; ++tap) {
-      const Index at = p.windows[tap * p.outputs + i % p.outputs];
-      const Gaussian x = at < 0 ? Gaussian{-1e38f, 0.f} : Gaussian{load<T>(p.mean, map + at), checked_variance(p.var[map + at])};
+      const Index position = p.windows[tap * p.outputs + window % p.outputs];
+      const Index at = (map + position) * p.channels + i % p.channels;
+      const Gaussian x = position < 0 ? Gaussian{-1e38f, 0.f} : Gaussian{load<T>(p.mean, at), checked_variance(p.var[at])};
       best = tap ? larger(best, x) : x;
     }
     store<T>(p.out_mean, i, best.mean), p.out_var[i] = best.var;

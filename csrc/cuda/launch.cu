@@ -85,11 +85,12 @@ void operands(const StagedProblem& staged, const Placement& placement) {
   const AffineProblem& p = staged.affine;
   with_dtype(placement.dtype, [&](auto zero) {
     using T = decltype(zero);
-    using Wide = std::conditional_t<std::is_same_v<T, float>, float, __nv_bfloat16>;
-    const Index size = (p.rows + p.outputs) * p.inputs;
-    if (p.inputs % 4 == 0 && aligned(p.mean, p.var, p.weight, p.weight_var, staged.x_operands, staged.w_operands))
-      launch_over(size / 4, operands_kernel<T, Wide, 4>, staged, placement);
-    else launch_over(size, operands_kernel<T, Wide, 1>, staged, placement);
+    const bool wide =
+        p.inputs % 4 == 0 && aligned(p.mean, p.var, p.weight, p.weight_var, staged.x_operands, staged.w_operands);
+    auto kernel = wide ? operands_kernel<T, __nv_bfloat16, 4> : operands_kernel<T, __nv_bfloat16, 1>;
+    if constexpr (std::is_same_v<T, float>)
+      if (!p.bfloat16) kernel = wide ? operands_kernel<T, float, 4> : operands_kernel<T, float, 1>;
+    launch_over((p.rows + p.outputs) * p.inputs / (wide ? 4 : 1), kernel, staged, placement);
   });
 }
 
@@ -111,7 +112,7 @@ void lstm_backward(const LstmBackwardProblem& p, const Placement& placement) {
 
 void max_pool(const MaxPoolProblem& p, const Placement& placement) {
   with_dtype(placement.dtype, [&](auto zero) {
-    launch_over(p.maps * p.outputs, max_pool_kernel<decltype(zero)>, p, placement);
+    launch_over(p.maps * p.outputs * p.channels, max_pool_kernel<decltype(zero)>, p, placement);
   });
 }
 
@@ -126,6 +127,6 @@ void channels(const ChannelsProblem& p, const Placement& placement) {
 }  // namespace
 
 const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, dropout, channels, nullptr,
-                              affine_backward, operands, finish};
+                              nullptr, nullptr, affine_backward, operands, finish};
 
 }  // namespace vp

@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .._moments import Pair, widen
 from .._options import GATE_COUNTS, IDENTITY, NO_ACTIVATION, Activation
+from . import precision
 from .problems import (
     ActivationProblem,
     AffineBackwardProblem,
@@ -26,10 +28,18 @@ from .reference.affine import Planes, Rho
 from .reference.recurrent import Layer, State
 
 Route = Callable[[Problem], None]
+_BFLOAT16_ROWS = 32  # with fewer, reading W takes longer than the products on any processor
+_BFLOAT16_BATCH = 16  # a recurrent layer prepares W once for all its steps
+_BFLOAT16_INPUTS = 64  # with fewer, rounding the operands outweighs the products
 
 
 def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether axis 1 varies fastest in memory, and the tensor is dense but not contiguous."""
+    return x.dim() > 2 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
 
 
 def empty_moments(like: Tensor, *shape: int) -> Pair:
@@ -49,13 +59,19 @@ class Backend(ABC):
         """The route of a problem that has been solved."""
         return next(iter(self.routes(problem)))
 
+    def gains_from_bfloat16(self, like: Tensor) -> bool:
+        """Whether the processor that holds this tensor multiplies faster in bfloat16."""
+        return False
+
+    def takes_bfloat16(self, rows: int, inputs: int, like: Tensor) -> bool:
+        """Whether variance products of this shape round their operands. No timing decides it."""
+        is_large = rows >= _BFLOAT16_ROWS and inputs >= _BFLOAT16_INPUTS
+        return is_large and not precision.is_full and self.gains_from_bfloat16(like)
+
     def activate(self, mean: Tensor, var: Tensor, activation: Activation, *grads: Tensor) -> Pair:
         """From (mean, var) the output moments; from those and their gradients, the input's."""
         tensors: list = [mean, var, *grads]
-        # Any dense layout will do, if all share it.
-        if mean.is_contiguous() or not all(
-            t.dim() == 4 and t.is_contiguous(memory_format=torch.channels_last) for t in tensors
-        ):
+        if not all(map(is_channels_last, tensors)):  # any dense layout will do, if all share it
             tensors = [t.contiguous() for t in tensors]
         out = torch.empty_like(tensors[0]), torch.empty_like(tensors[1])
         inputs = tensors if grads else (*tensors, None, None)
@@ -75,8 +91,11 @@ class Backend(ABC):
         activation: Activation,
         planes: Tensor | None = None,
     ) -> Pair:
-        """Also fills the float32 `planes`, (3, *batch, outputs), if they are given."""
+        """The affine map's moments. If a backward pass will follow, it needs the float32 `planes`,
+        (3, *batch, outputs), which are then filled in full precision."""
         shape, (outputs, inputs) = mean.shape[:-1], weight.shape
+        rows = shape.numel()
+        bfloat16 = rows >= _BFLOAT16_ROWS and self.takes_bfloat16(rows, inputs, mean)
         out_mean = mean.new_empty(*shape, outputs)
         is_wide = mean.dtype is torch.float32  # naming a dtype costs a microsecond
         out_var = (
@@ -87,12 +106,12 @@ class Backend(ABC):
         # Spelled out flat: this is every small call's path, and each call of a helper shows.
         rho, stored_rho = (rho, None) if type(rho) is float else split_rho(rho)
         fields = (
-            shape.numel(), inputs, outputs, rho, stored_rho, dropout, activation,
+            rows, inputs, outputs, rho, stored_rho, dropout, activation,
             mean.contiguous(), var if var is None else var.contiguous(),
             weight.contiguous(), bias if bias is None else bias.contiguous(),
             weight_var if weight_var is None else weight_var.contiguous(),
             bias_var if bias_var is None else bias_var.contiguous(),
-            planes, out_mean, out_var,
+            planes, out_mean, out_var, bfloat16 and planes is None,
         )  # fmt: skip
         self.solve(tuple.__new__(AffineProblem, fields))
         return out_mean, out_var
@@ -105,16 +124,13 @@ class Backend(ABC):
         bias: Tensor | None,
         rho: Rho,
         dropout: float,
+        bfloat16: bool = False,
     ) -> Tensor:
         (rows, inputs), outputs = mean.shape, weight.shape[0]
         planes = mean.new_empty((3, rows, outputs), dtype=torch.float32)
-        self.solve(
-            AffineProblem(
-                *(rows, inputs, outputs, *split_rho(rho), dropout, NO_ACTIVATION),
-                *(mean.contiguous(), dense(var), weight.contiguous(), dense(bias)),
-                *(None, None, planes, None, None),
-            )
-        )
+        sizes_and_options = rows, inputs, outputs, *split_rho(rho), dropout, NO_ACTIVATION
+        given = mean.contiguous(), dense(var), weight.contiguous(), dense(bias), None, None
+        self.solve(AffineProblem._make((*sizes_and_options, *given, planes, None, None, bfloat16)))
         return planes
 
     def affine_backward(
@@ -145,10 +161,11 @@ class Backend(ABC):
         return grads
 
     def max_pool(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
-        (maps, inputs), (taps, outputs) = mean.shape, windows.shape
-        out = empty_moments(mean, maps, outputs)
+        """Pools axis 1 of (maps, inputs) or of (maps, inputs, channels)."""
+        (maps, inputs, *channels), (taps, outputs) = mean.shape, windows.shape
+        out = empty_moments(mean, maps, outputs, *channels)
         tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
-        self.solve(MaxPoolProblem(maps, inputs, outputs, taps, *tensors, *out))
+        self.solve(MaxPoolProblem(maps, inputs, outputs, math.prod(channels), taps, *tensors, *out))
         return out
 
     def channels(self, in_var: Tensor, var: Tensor, axis: int, *terms: Tensor) -> Tensor:
@@ -171,31 +188,46 @@ class Backend(ABC):
         return out
 
     def steps(
-        self, layer: Layer, planes: Tensor, sizes: list[int], state: State, out: Pair
+        self,
+        layer: Layer,
+        planes: Tensor,
+        sizes: list[int],
+        state: State,
+        out: Pair,
+        bfloat16: bool = False,
     ) -> State:
         """Run the steps whose input planes are given. The state is dense, and its c float32."""
         first = state.first_rows(sizes[0])
         last = State(*map(torch.empty_like, first))
         gates, width = layer.w_hh.shape
-        self.solve(
-            StepsProblem(
-                *(layer.cell, planes.shape[1], sizes[0], gates, gates // GATE_COUNTS[layer.cell]),
-                *(width, state.c_mean.shape[1], sizes, layer.reverse),
-                *(*split_rho(layer.rho), *split_rho(layer.projection_rho)),
-                *(layer.recurrent_dropout, layer.activation(IDENTITY), planes),
-                *(layer.w_hh.contiguous(), dense(layer.b_hh), dense(layer.w_hr)),
-                *(*first, *last, *out),
-            )
+        fields = (
+            *(layer.cell, planes.shape[1], sizes[0], gates, gates // GATE_COUNTS[layer.cell]),
+            *(width, state.c_mean.shape[1], sizes, layer.reverse),
+            *(*split_rho(layer.rho), *split_rho(layer.projection_rho)),
+            *(layer.recurrent_dropout, layer.activation(IDENTITY), planes),
+            *(layer.w_hh.contiguous(), dense(layer.b_hh), dense(layer.w_hr)),
+            *(*first, *last, *out, bfloat16),
         )
+        self.solve(StepsProblem._make(fields))
         return state.with_first_rows(last)
 
     def run_layer(
-        self, layer: Layer, mean: Tensor, var: Tensor | None, batch_sizes: list[int], state: State
+        self,
+        layer: Layer,
+        mean: Tensor,
+        var: Tensor | None,
+        batch_sizes: list[int],
+        state: State,
+        may_round: bool = True,
     ) -> tuple[Pair, State]:
+        """A recurrent layer's outputs and last state. `may_round` allows bfloat16 products."""
         h_mean, h_var, c_mean, c_var = [t.contiguous() for t in state]
         state = State(h_mean, h_var, widen(c_mean), c_var)
         out = empty_moments(mean, mean.shape[0], h_mean.shape[1])
         from_input = layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout
+        rounds_x = may_round and self.takes_bfloat16(mean.shape[0], mean.shape[1], mean)
+        rounds_h = may_round and self.takes_bfloat16(mean.shape[0], h_mean.shape[1], mean)
+        rounds_h &= batch_sizes[0] >= _BFLOAT16_BATCH
         for rows, sizes in recurrent.chunks(batch_sizes, layer):
             x, part = (mean, var), out
             if len(sizes) < len(batch_sizes):  # slicing costs as much as a small step
@@ -203,14 +235,16 @@ class Backend(ABC):
                     (mean[rows], var if var is None else var[rows]),
                     (out[0][rows], out[1][rows]),
                 )
-            state = self.steps(layer, self.planes(x[0], x[1], *from_input), sizes, state, part)
+            planes = self.planes(x[0], x[1], *from_input, rounds_x)
+            state = self.steps(layer, planes, sizes, state, part, rounds_h)
         if c_mean.dtype != torch.float32:
             state = state._replace(c_mean=state.c_mean.to(c_mean.dtype))
         return out, state
 
     def stepwise(self, p: StepsProblem) -> None:
         """The reference's time loop, on this backend's affine map and activations."""
-        solve_steps(p, lambda *arguments: Planes(*self.planes(*arguments)), self.activate)
+        planes = partial(self.planes, bfloat16=p.bfloat16)
+        solve_steps(p, lambda *arguments: Planes(*planes(*arguments)), self.activate)
 
 
 def solve_steps(p: StepsProblem, affine: Callable[..., Planes], act: recurrent.Activate) -> None:

@@ -1,14 +1,16 @@
 """The routes through csrc/, whose binding reads a problem's fields by name."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._compat import current_stream
-from .._options import GRU, IDENTITY, LSTM
+from .._moments import Pair
+from .._options import GRU, IDENTITY, LSTM, NO_ACTIVATION
 from . import problems, vendor
-from .backend import Backend, Route
+from .backend import Backend, Route, dense, empty_moments
 from .problems import AffineBackwardProblem, AffineProblem, Problem, StepsProblem
 
 try:
@@ -18,9 +20,11 @@ try:
 except ImportError as error:
     extension, import_error = None, error
 
-# Measured crossovers on Xeon and EPYC: torch's GEMM, which is MKL's, is far faster on the former.
-_CPU_VENDOR_ROWS = 56 if extension is not None and extension.is_intel else 160
-_CPU_PACKED_WEIGHTS, _CPU_PACKED_ROWS = 1 << 17, 2048  # the former as in csrc/cpu/packed.h
+# Crossovers measured on Xeon and EPYC. torch's GEMM is MKL's, which is fast on the former only.
+_IS_INTEL = extension is not None and extension.is_intel
+_CPU_DOT_ROWS = 56 if _IS_INTEL else 31  # with more, transposing W into panels pays
+_CPU_SMALL_WEIGHTS = 1 << 17  # up to here panels pay from fewer rows, and beat MKL on a Xeon
+_CPU_FEW_ROWS = 15  # no W is transposed for so few
 _CPU_SWEEP_ROWS = 4  # up to here the backward's passes over W cost more than its arithmetic
 _WARP_ROWS = 8  # one tile of the CUDA kernel, so that W is read once
 _WARP_MOST_ROWS = 256  # beyond this it cannot win, and trying it would take long
@@ -43,12 +47,25 @@ def ranked(
     return first | second if first_is_likelier else second | first
 
 
+@cache
+def has_bfloat16_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class GpuBackend(Backend):
+    """A backend whose products can run on a GPU's tensor cores."""
+
+    def gains_from_bfloat16(self, like: Tensor) -> bool:
+        is_float32 = like.dtype is torch.float32  # a half model's operands are bfloat16 already
+        return is_float32 and has_bfloat16_cores(like.device)
+
+
 def is_fusable(p: StepsProblem) -> bool:
     """Whether the GPU backends have a kernel for the whole step."""
     return p.cell in (LSTM, GRU) and p.projection is None
 
 
-class CudaBackend(Backend):
+class CudaBackend(GpuBackend):
     def __init__(self, kernels: Any) -> None:
         self.kernels = kernels
 
@@ -64,7 +81,8 @@ class CudaBackend(Backend):
         vendor.affine_between(p, prologue, epilogue)
 
     def routes(self, p: Problem) -> dict[str, Route]:
-        fused: dict[str, Route] = {"fused": self.launch}
+        # The fused kernels are float32 only, and a race must not decide the precision.
+        fused: dict[str, Route] = {} if getattr(p, "bfloat16", False) else {"fused": self.launch}
         if type(p) is AffineProblem:
             fused = fused if p.rows <= _WARP_MOST_ROWS else {}
             is_small = p.rows <= _WARP_ROWS or p.out_mean is None  # a step is bound by launches
@@ -80,28 +98,58 @@ class CudaBackend(Backend):
 class CpuBackend(Backend):
     """The kernels are float32; half tensors are widened going in and rounded coming out."""
 
-    def __init__(self, kernels: Any) -> None:
+    def __init__(self, kernels: Any, has_bfloat16: bool = False) -> None:
+        self.kernels, self.has_bfloat16 = kernels, has_bfloat16
         self.entry_points = {kind: getattr(kernels, name) for kind, name in _ENTRY_POINTS.items()}
 
     def launch(self, problem: Problem) -> None:
         self.entry_points[type(problem)](problem, torch.get_num_threads(), 0, 0, torch.float32)
 
+    def _panels(self, p: AffineProblem) -> None:
+        self.kernels.panels(p, torch.get_num_threads(), 0, 0, torch.float32)
+
+    def gains_from_bfloat16(self, like: Tensor) -> bool:
+        return self.has_bfloat16
+
     def solve(self, p: Problem) -> None:
         # Listing the routes would be a tenth of a small call.
-        if (
-            type(p) is AffineProblem
-            and p.rows <= _CPU_VENDOR_ROWS
-            and p.mean.dtype is torch.float32
-        ):
+        if type(p) is AffineProblem and p.rows <= _CPU_FEW_ROWS and p.mean.dtype is torch.float32:
             self.entry_points[AffineProblem](p, torch.get_num_threads(), 0, 0, torch.float32)
         else:
             super().solve(p)
 
+    def convolve(
+        self, x: Pair, windows: Tensor, weight: Tensor, bias: Tensor | None, rho: float
+    ) -> Pair:
+        """A float32 convolution from (images, positions, channels) to the same axes.
+
+        `windows` is (taps, output positions), and `weight` is (outputs, taps × channels).
+        """
+        (images, in_positions, _), (taps, out_positions) = x[0].shape, windows.shape
+        rows, (outputs, inputs) = images * out_positions, weight.shape
+        out = empty_moments(x[0], images, out_positions, outputs)
+        fields = (
+            *(rows, inputs, outputs, rho, None, 0.0, NO_ACTIVATION),
+            *(x[0].contiguous(), x[1].contiguous(), weight.contiguous(), dense(bias)),
+            *(None, None, None, *out, self.takes_bfloat16(rows, inputs, weight)),
+        )
+        affine = AffineProblem._make(fields)
+        problem = problems.ConvolutionProblem(affine, taps, in_positions, out_positions, windows)
+        self.kernels.convolution(problem, torch.get_num_threads(), 0, 0, torch.float32)
+        return out
+
+    def _affine_routes(self, p: AffineProblem) -> dict[str, Route]:
+        if p.bfloat16:
+            return {"panels": self._panels}
+        is_small = p.inputs * p.outputs <= _CPU_SMALL_WEIGHTS
+        is_few = p.rows <= (_CPU_FEW_ROWS if is_small else _CPU_DOT_ROWS)
+        many = ranked(is_small or not _IS_INTEL, {"panels": self._panels}, {"vendor": self._vendor})
+        return ranked(is_few, {"fused": self.launch}, many)
+
     def _float32_routes(self, p: Problem) -> dict[str, Route]:
         fused: dict[str, Route] = {"fused": self.launch}
         if type(p) is AffineProblem:
-            is_small = p.inputs * p.outputs <= _CPU_PACKED_WEIGHTS and p.rows <= _CPU_PACKED_ROWS
-            return ranked(p.rows <= _CPU_VENDOR_ROWS or is_small, fused, {"vendor": self._vendor})
+            return self._affine_routes(p)
         if type(p) is AffineBackwardProblem:
             can_sweep = p.rows > 0 and problems.products(p) == 3 and p.to_weight is not None
             fused = (

@@ -95,6 +95,16 @@ def _channels(p: problems.ChannelsProblem) -> None:
     p.out_var.view(var.shape).copy_(var + p.spread @ (p.directions @ in_var.sqrt()).square())
 
 
+def _max_pool(p: problems.MaxPoolProblem) -> None:
+    def by_channel(t: Tensor, positions: int) -> Tensor:
+        return t.view(p.maps, positions, p.channels).transpose(1, 2)
+
+    maps = [by_channel(t, p.inputs).flatten(0, 1) for t in (p.mean, p.var)]
+    pooled = pooling.max_pool(maps[0], maps[1], p.windows)
+    targets = [by_channel(t, p.outputs) for t in (p.out_mean, p.out_var)]
+    _store(targets, [t.view(p.maps, p.channels, p.outputs) for t in pooled])
+
+
 _SOLVERS: dict[type, Route] = {
     problems.ChannelsProblem: _channels,
     problems.DropoutProblem: _dropout,
@@ -103,9 +113,7 @@ _SOLVERS: dict[type, Route] = {
     problems.AffineBackwardProblem: _affine_backward,
     problems.StepsProblem: lambda p: solve_steps(p, affine.planes, activations.activate),
     problems.LstmBackwardProblem: _lstm_backward,
-    problems.MaxPoolProblem: lambda p: _store(
-        (p.out_mean, p.out_var), pooling.max_pool(p.mean, p.var, p.windows)
-    ),
+    problems.MaxPoolProblem: _max_pool,
 }
 
 

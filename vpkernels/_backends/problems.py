@@ -51,6 +51,7 @@ class AffineProblem(NamedTuple):
     planes: Annotated[Tensor | None, "-> 3 rows outputs"]
     out_mean: Annotated[Tensor | None, "-> rows outputs"]
     out_var: Annotated[Tensor | None, "-> rows outputs"]
+    bfloat16: bool = False
 
     @property
     def like(self) -> Tensor:
@@ -58,7 +59,16 @@ class AffineProblem(NamedTuple):
 
     def kind(self) -> tuple:
         sizes = self.rows.bit_length(), self.inputs.bit_length(), self.outputs.bit_length()
-        return sizes, products(self), self.activation, self.weight_var is None, self.planes is None
+        optional = self.weight_var is None, self.planes is None
+        return sizes, products(self), self.activation, optional, self.bfloat16
+
+
+class ConvolutionProblem(NamedTuple):
+    affine: AffineProblem
+    taps: int
+    in_positions: int
+    out_positions: int
+    windows: Tensor
 
 
 class StagedProblem(NamedTuple):
@@ -156,6 +166,7 @@ class StepsProblem(NamedTuple):
     last_c_var: Annotated[Tensor, "-> batch cells"]
     out_mean: Annotated[Tensor, "-> rows width"]
     out_var: Annotated[Tensor, "-> rows width"]
+    bfloat16: bool = False
 
     @property
     def like(self) -> Tensor:
@@ -164,7 +175,7 @@ class StepsProblem(NamedTuple):
     def kind(self) -> tuple:
         return (
             *(self.batch.bit_length(), self.hidden.bit_length(), self.rows == self.batch),
-            *(self.cell, self.gate.approx, self.rho > 0, self.projection is None),
+            *(self.cell, self.gate.approx, self.rho > 0, self.projection is None, self.bfloat16),
         )
 
 
@@ -203,19 +214,21 @@ class MaxPoolProblem(NamedTuple):
     maps: int
     inputs: int
     outputs: int
+    channels: int
     taps: int
     windows: Tensor
-    mean: Annotated[Tensor, "maps inputs"]
-    var: Annotated[Tensor, "maps inputs"]
-    out_mean: Annotated[Tensor, "-> maps outputs"]
-    out_var: Annotated[Tensor, "-> maps outputs"]
+    mean: Annotated[Tensor, "maps inputs channels"]
+    var: Annotated[Tensor, "maps inputs channels"]
+    out_mean: Annotated[Tensor, "-> maps outputs channels"]
+    out_var: Annotated[Tensor, "-> maps outputs channels"]
 
     @property
     def like(self) -> Tensor:
         return self.mean
 
     def kind(self) -> tuple:
-        return (self.maps * self.outputs).bit_length() // 2, self.taps.bit_length()
+        size = self.maps * self.outputs * self.channels
+        return size.bit_length() // 2, self.taps.bit_length(), self.channels == 1
 
 
 DIRECTIONS = 8  # kDirections in csrc/problems.h

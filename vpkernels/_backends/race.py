@@ -10,6 +10,7 @@ import torch
 
 from .._compat import allows_tf32, is_capturing
 from .backend import Backend, Route
+from .native import GpuBackend
 from .plain import solve_plainly
 from .problems import Problem
 from .trials import Trial
@@ -37,13 +38,17 @@ def seconds_per_call(route: Route, problem: Problem) -> float:
     return best if best > _ENOUGH_SECONDS else min(lap(calls) for _ in range(_LAPS))
 
 
+def can_capture(like: torch.Tensor) -> bool:
+    return like.is_cuda
+
+
 class Choice(NamedTuple):
     name: str
     route: Route
     seconds: dict[str, float]  # by candidate; empty where nothing was timed
 
 
-class RacingBackend(Backend):
+class RacingBackend(GpuBackend):
     def __init__(
         self,
         members: dict[str, Backend],
@@ -71,8 +76,19 @@ class RacingBackend(Backend):
         choice = self.choices.get(key := _key(problem))
         if choice is None:
             if is_capturing(problem.like):  # nothing can be checked now, so nothing unchecked runs
+                warnings.warn(
+                    f"this CUDA graph records plain torch for a {type(problem).__name__}, which is "
+                    "slower. Run the same call once before you capture it",
+                    stacklevel=1,
+                )
                 return solve_plainly(problem)
             choice = self.choices[key] = self._race(problem)
+            if can_capture(problem.like) and getattr(problem, "rho", None) == 0:
+                # A graph reads ρ from memory and so has a third product, which is another kind.
+                stored = problem.like.new_zeros((), dtype=torch.float32)
+                captured = problem._replace(rho=1.0, stored_rho=stored)
+                if _key(captured) not in self.choices:
+                    self.choices[_key(captured)] = self._race(captured)
         try:
             choice.route(problem)
         except torch.OutOfMemoryError:
@@ -84,8 +100,12 @@ class RacingBackend(Backend):
 
     def _race(self, problem: Problem) -> Choice:
         """With deterministic algorithms the first that is right wins, as it will in every run."""
-        routes, trial, seconds = self.routes(problem), Trial(problem), {}
+        routes, trial = self.routes(problem), Trial(problem)
+        seconds: dict[str, float] = {}
         for name, route in routes.items():
+            is_served = min(seconds.values(), default=math.inf) < math.inf
+            if name == _PLAIN and is_served and getattr(problem, "bfloat16", False):
+                break  # it would change the precision, which must not depend on a timing
             try:
                 if name != _PLAIN:
                     trial.check(route)

@@ -6,9 +6,11 @@ The user's own data would not do: zeros hide a fault, and a NaN looks like one.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat import allows_tf32
+from .._options import RELU, TAYLOR
 from . import problems
 from .backend import Route
 from .plain import solve_plainly
@@ -51,7 +53,17 @@ def _made_up(name: str, shape: list[int], generator: torch.Generator) -> Tensor:
     return values / math.sqrt(max(shape[-1], 1)) if is_weight else values
 
 
+def _near_a_jump(problem: Problem) -> Tensor | None:
+    """The outputs whose Taylor ReLU, which jumps at a mean of 0, rounding may switch on or off."""
+    if not isinstance(problem, problems.AffineProblem) or problem.activation[:2] != (RELU, TAYLOR):
+        return None
+    centre = F.linear(problem.mean, problem.weight, problem.bias)
+    return centre.abs() < _TOLERANCE["tf32"]
+
+
 class Trial:
+    """A made-up problem like a given one, with the results that any route must give for it."""
+
     def __init__(self, problem: Problem) -> None:
         problem, generator = _smaller(problem), torch.Generator().manual_seed(0)
         tensors = {}
@@ -65,7 +77,9 @@ class Trial:
         truth = problems.in_dtype(self.problem, torch.float64)
         solve_plainly(truth)
         self.expected = problems.outputs(truth)
+        self.is_ambiguous = _near_a_jump(truth)
         dtypes = {t.dtype for t in tensors.values()}
+        dtypes |= {torch.bfloat16} if getattr(problem, "bfloat16", False) else set()
         self.tolerance = max(_TOLERANCE[key] for key in [*dtypes, *["tf32"] * allows_tf32()])
 
     def check(self, route: Route) -> None:
@@ -76,5 +90,8 @@ class Trial:
         route(self.problem)
         for name, expected in self.expected.items():
             allowed = self.tolerance * (expected.abs() + expected.abs().mean())
-            if wrong := int((~((found[name] - expected).abs() <= allowed)).sum()):
+            is_right = (found[name] - expected).abs() <= allowed
+            if name == "out_var" and self.is_ambiguous is not None:
+                is_right |= self.is_ambiguous & found[name].isfinite()
+            if wrong := int((~is_right).sum()):
                 raise ArithmeticError(f"{wrong} of {expected.numel()} values of {name} are wrong")

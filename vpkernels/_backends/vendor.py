@@ -37,11 +37,16 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, beta: 
 
 def affine_between(p: AffineProblem, prologue: Route, epilogue: Route) -> None:
     """One kernel forms [(1 − ρ) v, m² + v, √v] and [W², Σ, |W|], each less the unused parts, and
-    another finishes the planes. The first two parts make one product."""
+    another finishes the planes. The first two parts make one product.
+
+    Rounding both |W| and √v could move a std by 0.8%. So a float32 model whose operands are
+    bfloat16 gets one more part: what rounding took from √v, against |W| again.
+    """
     count = products(p)
     summed = ((count > 1) + (p.weight_var is not None)) * p.inputs
-    columns = summed + (count > 2) * p.inputs
-    dtype, shape = variance_operand_dtype(p.mean.dtype), (3, p.rows, p.outputs)
+    columns = summed + (count > 2) * (1 + p.bfloat16) * p.inputs
+    dtype = torch.bfloat16 if p.bfloat16 else variance_operand_dtype(p.mean.dtype)
+    shape = 3, p.rows, p.outputs
     x, w = (p.mean.new_empty((n, columns), dtype=dtype) for n in (p.rows, p.outputs))
     parts = (
         p.mean.new_empty(shape, dtype=torch.float32) if p.planes is None else p.planes.view(shape)

@@ -69,6 +69,7 @@ class Classified(NamedTuple):
 
 class Context(Protocol):
     scope: Scope
+    is_eager: bool
 
     def value(self, payload: Any, like: Tensor) -> Uncertain: ...
 
@@ -96,6 +97,7 @@ class Method(Protocol):
 
     context: Context
     keeps_graph: bool = False  # autograd must record, whatever the model's forward says
+    has_own_layout: bool = False  # some payloads lack the strides that torch would give
     is_exact: bool = False  # its fallback is, so it takes only the rules that are too
 
     def gaussian(self, x: Moments, is_parameter: bool) -> Uncertain:
@@ -149,6 +151,10 @@ class Method(Protocol):
 
     def before_write(self, tensor: Tensor) -> None:
         """The model is about to change a plain tensor in place."""
+        return None
+
+    def after_rule(self, call: Call, result: Any) -> None:
+        """With `has_own_layout`, gives a rule's result the strides that torch would have."""
         return None
 
     def sequence(self, layers: Sequence[Any], x: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._convert.intercept.structure import leaves
 from .._moments import Moments, widen
-from .._seeding import accelerator_in_use
 from .report import Agreement
 from .std_error import log_std_ratio, variance_floor
 
@@ -48,13 +48,18 @@ def agreement(pairs: Sequence[tuple[Moments, Halves]]) -> Agreement:
     return Agreement(error**0.5, ratio.mean().exp().item(), shift**0.5, worth, noise**0.5)
 
 
+def seconds_once(call: Callable[[], Any]) -> float:
+    """The time of one call, until the devices that hold its results have finished."""
+    start = time.perf_counter()
+    results = [y.mean if isinstance(y, Moments) else y for y in leaves(call())]
+    for device in {y.device for y in results if not y.is_cpu}:
+        torch.get_device_module(device).synchronize(device)
+    return time.perf_counter() - start
+
+
 def seconds_of(call: Callable[[], Any]) -> float:
     """The best of three calls, of up to 25 if they are quick, or of fewer if they take seconds."""
     times: list[float] = []
     while (len(times) < 3 and sum(times) < 5) or (len(times) < 25 and sum(times) < 0.25):
-        start = time.perf_counter()
-        call()
-        if accelerator := accelerator_in_use():
-            accelerator.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(seconds_once(call))
     return min(times)

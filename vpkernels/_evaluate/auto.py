@@ -18,7 +18,7 @@ from .._convert.noise.draws import copied
 from .._convert.private_copy import plain_copy
 from .._moments import Moments
 from .._seeding import seeded
-from .agreement import Halves, agreement, seconds_of
+from .agreement import Halves, agreement, seconds_of, seconds_once
 from .calibrate import MOST_BATCHES, fit_and_store
 from .examples import Example, bar, read_batches, require_data, sampled, split
 from .fit_channels import try_once
@@ -30,7 +30,7 @@ _REFUSALS = NotImplementedError, ValueError, TypeError, RuntimeError
 _CHOSEN_HERE = ("method", "samples", "rho")
 _MOST_SAMPLES = 10000
 _ADJOINT_PASSES = 0.5  # the least that it takes for each output, in plain passes after the noise
-_HOPELESS = 10  # times the best candidate's seconds, for a first call with all its checks
+_HOPELESS = 10  # times the best candidate's seconds
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
 _NAMES = {"site": "forward, calibrated per site", "channel": "forward, calibrated per channel"}
 
@@ -95,8 +95,12 @@ class Search:
         try:
             model = make()
             began, found = time.perf_counter(), self._agreement(model, self.held[:1])
-            took = time.perf_counter() - began
-            if took > 2 + _HOPELESS * rival_seconds:  # it is not worth waiting for the rest
+            took, limit = time.perf_counter() - began, 2 + _HOPELESS * rival_seconds
+            if took > limit:  # it may only have been checking the model and compiling kernels
+                again = seconds_once(Subject(model).timed_call(*self.held[0][0].inputs))
+                self.start += max(took - again, 0.0)  # warming up is outside the budget
+                took = again
+            if took > limit:  # it is not worth waiting for the rest
                 errors = found.std_error, found.mean_error, found.equivalent_samples
                 self.tried[name] = Candidate(name, "too far", *errors, took), model
             else:

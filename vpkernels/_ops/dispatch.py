@@ -157,7 +157,10 @@ def _make(name: str) -> Backend:
         return TritonBackend()
     if name == "cuda":
         return native.CudaBackend(native.extension.cuda)
-    return native.CpuBackend(native.extension.instruction_sets[instruction_set()])
+    widest = instruction_set()
+    # Intel's processors issue the bfloat16 instruction at half the rate, and so gain nothing.
+    has_bfloat16 = widest.endswith("bfloat16") and not native.extension.is_intel
+    return native.CpuBackend(native.extension.instruction_sets[widest], has_bfloat16)
 
 
 loaded: dict[str, Backend] = {}
@@ -174,6 +177,12 @@ def load(name: str) -> Backend:
 def instruction_set() -> str:
     """The widest SIMD build that this processor runs."""
     return str(list(native.extension.instruction_sets)[-1])
+
+
+def records_gradients(*values: Any) -> bool:
+    """Whether a backward pass can follow a call on these values."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def is_direct(*values: Any) -> bool:

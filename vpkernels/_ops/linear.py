@@ -12,7 +12,7 @@ from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Activation
 from .activation import activate, activation_backward
 from .affine_backward import affine_backward
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, load
+from .dispatch import choose, is_direct, load, records_gradients
 from .rho import kernel_rho, rho_tensor
 
 
@@ -36,7 +36,7 @@ def linear(
         return activate(*pair, activation)
     if isinstance(rho, float) and is_direct(*tensors):
         return load(name).linear(*tensors, rho, dropout, activation)
-    keep = torch.is_grad_enabled()
+    keep = records_gradients(*tensors, rho)
     return _forward(*tensors, rho_tensor(rho), dropout, *activation, keep, name)[:2]
 
 

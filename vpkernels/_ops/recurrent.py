@@ -18,7 +18,7 @@ from .._moments import Pair
 from .._options import CUBATURE, LSTM
 from .activation import activation_op
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, load
+from .dispatch import choose, is_direct, load, records_gradients
 from .rho import kernel_rho, rho_tensor
 
 _TENSORS = 13  # mean, var, the state's four, five weights and biases, and two ρ
@@ -34,8 +34,9 @@ def run_layer(
     are_numbers = isinstance(layer.rho, float) and isinstance(layer.projection_rho, float)
     if are_numbers and is_direct(mean, var, *state, *layer[:5]):
         return load(name).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    may_round = not records_gradients(mean, var, *state, *layer[:7])
     rhos = rho_tensor(layer.rho), rho_tensor(layer.projection_rho)
-    out = _forward(mean, var, *state, *layer[:5], *rhos, batch_sizes, *layer[7:], name)
+    out = _forward(mean, var, *state, *layer[:5], *rhos, batch_sizes, *layer[7:], name, may_round)
     return (out[0], out[1]), State(*out[2:])
 
 
@@ -69,6 +70,7 @@ def _forward(
     approx: int,
     probit_scale: float,
     backend: str,
+    may_round: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     weights = w_ih, w_hh, b_ih, b_hh, w_hr
     rhos = kernel_rho(rho, mean), kernel_rho(projection_rho, mean)
@@ -76,7 +78,8 @@ def _forward(
         *weights, *rhos, cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
     )
     state = State(h_mean, h_var, c_mean, c_var)
-    out, last = load(backend).run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
+    sizes = _sizes(batch_sizes, mean, state)
+    out, last = load(backend).run_layer(layer, mean, var, sizes, state, may_round)
     return *out, *last
 
 
@@ -149,13 +152,14 @@ def _(tensors: Sequence[Tensor], needed: Sequence[bool], *_: Any) -> list[Tensor
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[: _TENSORS + 1])
-    ctx.settings, ctx.backend = inputs[_TENSORS + 1 : -1], inputs[-1]
+    ctx.settings, ctx.backend = inputs[_TENSORS + 1 : -2], inputs[-2]
     ctx.set_materialize_grads(False)  # a launch for each unused output
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     *tensors, batch_sizes = ctx.saved_tensors
-    needed, unused = list(ctx.needs_input_grad[:_TENSORS]), (None,) * (len(ctx.settings) + 2)
+    needed = list(ctx.needs_input_grad[:_TENSORS])
+    unused = (None,) * (len(ctx.needs_input_grad) - _TENSORS)
     if all(grad is None for grad in grads):
         return (None,) * _TENSORS + unused
     if torch.is_grad_enabled():  # a double backward follows

@@ -8,10 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.reference.affine import Rho, contract, is_autocast
+from .._compat import is_transformed
 from .._moments import Moments, from_op, var_dtype, widen
 from .._ops import linear as ops
+from .._ops.dispatch import is_direct
 from .._options import Approx, activation_for
 from ._checks import Value, autocast, check_like, checked_rho, fraction, unpack
+from ._fused_convolution import fused_convolution
 from ._windows import per_axis
 
 Sizes = int | Sequence[int]
@@ -104,13 +107,30 @@ def _convolve(
             bias_var, "bias_var", (bias_var if bias is None else bias).shape, mean
         )
     rho = checked_rho(rho, mean)
+    is_transposed = len(options) == 5
+    if var is not None and weight_var is None and bias_var is None and not is_transposed:
+        if bias is not None:
+            check_like(bias, "bias", tuple(weight.shape[:1]), mean, mean.dtype)
+        if (fused := fused_convolution(mean, var, weight, bias, options, rho)) is not None:
+            return fused
 
     def apply(values: Tensor, kernel: Tensor, offset: Tensor | None) -> Tensor:
         return convolution(values, kernel, offset, *options)
 
     out, out_var = contract(apply, mean, var, weight, bias, rho, weight_var, bias_var).moments(rho)
-    # cuDNN's Winograd and FFT algorithms can round a sum of positive terms below zero.
-    return Moments(out, out_var if out_var.is_cpu else torch.relu(out_var))
+    return Moments(out, _not_below_zero(out_var, var))
+
+
+def _not_below_zero(out_var: Tensor, var: Tensor | None) -> Tensor:
+    """Undoes the rounding by which Winograd and FFT convolutions leave a variance below zero.
+
+    A negative variance in the input must not hide behind that, so it makes the result NaN.
+    """
+    floor = out_var.new_zeros(())
+    if var is not None and var.numel() > 0:
+        floor = floor.masked_fill(var.detach().amin() < 0, torch.nan)
+    in_place = is_direct(out_var) and not is_transformed()
+    return out_var.clamp_min_(floor) if in_place else out_var.clamp_min(floor)
 
 
 def _convolution(twin: Callable[..., Tensor]) -> Callable[..., Moments]:

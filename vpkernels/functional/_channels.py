@@ -27,7 +27,10 @@ class Step(NamedTuple):
     def on_channels(self, matrix: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.axis == -1:
             return F.linear(values, matrix, bias)
-        positions = values.shape[self.axis + 1 :]  # type: ignore[operator]
+        assert self.axis is not None
+        if (last := values.movedim(self.axis, -1)).is_contiguous():  # the layout stays as it is
+            return F.linear(last, matrix, bias).movedim(-1, self.axis)
+        positions = values.shape[self.axis + 1 :]
         out = matrix @ values.flatten(-len(positions))
         return (out if bias is None else out + bias[:, None]).unflatten(-1, positions)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backends.reference.affine import Rho, is_autocast
-from .._compat import is_capturing, is_transformed
+from .._compat import has_storage, is_capturing, is_transformed
 from .._moments import Moments, Pair, check_pair, var_dtype, zero_var
 from .._ops.dispatch import is_direct
 from .._ops.rho import for_graphs
@@ -94,6 +94,14 @@ def check_like(
         raise ValueError(f"input is on {like.device} but {name} is on {tensor.device}")
     if tensor.dtype != dtype:
         raise TypeError(f"input has dtype {like.dtype} but {name} has {tensor.dtype}")
+    if not torch.compiler.is_compiling() and _has_lost_its_storage(tensor):
+        raise ValueError(f"{name}, of shape {tuple(tensor.shape)}, has no storage")
+
+
+def _has_lost_its_storage(tensor: Tensor) -> bool:
+    """Sharding frameworks free a parameter's storage and keep its shape."""
+    is_empty = has_storage(tensor) and tensor.untyped_storage().nbytes() == 0
+    return is_empty and tensor.numel() > 0
 
 
 def autocast(like: Tensor, *tensors: Tensor | None) -> list:

@@ -63,7 +63,7 @@ def interpolate(
             phase = phase.reshape([1, 1] + [-1 if d == axis else 1 for d in range(dims)])
             teeth = [(phase == tooth).to(values.dtype) for tooth in range(period)]
             shape = 1, 1, *values.shape[2:]
-            parts = [factor(along(axis, t.expand(shape))) * along(axis, values * t) for t in teeth]
+            parts = [along(axis, values * t) * factor(along(axis, t.expand(shape))) for t in teeth]
             values = sum(parts[1:], parts[0])
         return values
 

@@ -41,12 +41,24 @@ def batch_norm(
 
 
 class Grouping(NamedTuple):
-    """A norm over the last axis of its input reshaped to `groups`."""
+    """A norm over the last two axes of its input reshaped to `groups`.
 
-    groups: tuple[int, int]
+    The last axis never mixes channels with positions, so a channels-last input needs no copy.
+    """
+
+    groups: tuple[int, ...]
     weight: Tensor | None
     bias: Tensor | None
     eps: float
+
+    def _across(self, averages: Tensor) -> Tensor:
+        """Each group's average, from those along the last axis and in their shape."""
+        if self.groups[-2] == 1:
+            return averages
+        return averages.mean(-2, keepdim=True).expand(averages.shape).contiguous()
+
+    def _average(self, values: Tensor) -> Tensor:
+        return self._across(values.mean(-1, keepdim=True))
 
     def standardize(self, x: Value, is_rough: bool = False) -> Moments:
         """The denominator is the expected one, so it includes the input's variance. The variance is
@@ -54,24 +66,28 @@ class Grouping(NamedTuple):
 
         `is_rough` leaves I / σ, at a third of the cost, for a calibration's gains to correct.
         """
-        (mean, var), n = pair(x), self.groups[-1]
+        (mean, var), n = pair(x), self.groups[-2] * self.groups[-1]
         m, v = widen(mean).reshape(self.groups), var.reshape(self.groups)
-        centred, noise = m - m.mean(-1, keepdim=True), v.mean(-1, keepdim=True)
+        centred, noise = m - self._average(m), self._average(v)
         in_place = is_direct(m, v, self.weight, self.bias) and not is_transformed()
         times, plus = (Tensor.mul_, Tensor.add_) if in_place else (torch.mul, torch.add)
-        if in_place:  # in one pass, but without a second derivative at 0
-            squares = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square() / n
+        if in_place and m.is_contiguous():  # in one pass, but without a second derivative at 0
+            lengths = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+            squares = self._across(lengths.square() / self.groups[-1])
         else:
-            squares = centred.square().mean(-1, keepdim=True)
+            squares = self._average(centred.square())
         scale = torch.rsqrt(squares + noise * (1 - 1 / n) + self.eps)
         y = times(centred, scale)
         if not is_rough:
-            weighted, square = y * v, y.square()
-            first, second = weighted.mean(-1, keepdim=True), (weighted * y).mean(-1, keepdim=True)
-            from_others = torch.addcmul(noise / n, y, first, value=2 / n)
-            from_others = from_others.addcmul_(square, torch.add(second / n, v, alpha=-2 / n))
-            v = from_others.add_(v, alpha=1 - 2 / n).clamp_min(0)
-        y, v = y.reshape(mean.shape), (v * scale.square()).reshape(mean.shape)
+            weighted = y * v
+            first, second = self._average(weighted), self._average(times(weighted, y))
+            # (1 − 2/n) v + noise/n + y (2 first + y (second − 2 v)) / n
+            from_others = plus(times(plus(v * (-2 / n), second / n), y), first * (2 / n))
+            from_others = plus(times(from_others, y), noise / n)
+            v = times(plus(from_others, v, alpha=1 - 2 / n).clamp_min(0), scale.square())
+        else:
+            v = v * scale.square()
+        y, v = y.reshape(mean.shape), v.reshape(mean.shape)
         if self.weight is not None:
             y, v = times(y, self.weight), times(v, widen(self.weight).square())
         return Moments((y if self.bias is None else plus(y, self.bias)).to(mean.dtype), v)
@@ -89,7 +105,7 @@ def layer_grouping(
         raise ValueError(
             f"input has shape {shape} but normalized_shape is {tuple(normalized_shape)}"
         )
-    return Grouping((math.prod(shape[:-dims]), math.prod(shape[-dims:])), weight, bias, eps)
+    return Grouping((math.prod(shape[:-dims]), 1, math.prod(shape[-dims:])), weight, bias, eps)
 
 
 def channel_grouping(
@@ -106,7 +122,8 @@ def channel_grouping(
         if values is not None and values.shape != (shape[1],):
             raise ValueError(f"input has {shape[1]} channels but {name} has {values.numel()}")
     weight, bias = (None if t is None else _per_channel(t, len(shape)) for t in (weight, bias))
-    return Grouping((shape[0] * num_groups, math.prod(shape[1:]) // num_groups), weight, bias, eps)
+    groups = shape[0], num_groups, shape[1] // num_groups, math.prod(shape[2:])
+    return Grouping(groups, weight, bias, eps)
 
 
 def layer_norm(

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends.backend import is_channels_last
 from .._backends.reference.activations import poison
 from .._backends.reference.affine import Rho, bounded
 from .._backends.reference.pooling import PADDING, gather_taps, larger
 from .._moments import Moments, Pair, widen
-from .._ops.dispatch import choose
+from .._ops.dispatch import choose, is_direct, load
 from .._ops.max_pool import max_pool
 from .._options import TAYLOR, Approx, activation_for
 from ._affine import Sizes
@@ -70,12 +71,18 @@ def _fold_windows(
     is_sliced = all(axis[3] for axis in axes) and math.prod([axis[2] for axis in axes]) <= 27
     if is_sliced and not (fold or is_taylor) and choose(mean) == "reference":
         return _fold_slices(mean, var, axes)
+    sizes = [axis[1] for axis in axes]
+    name = "reference" if fold or is_taylor or not is_direct(mean, var) else choose(mean)
+    if name != "reference" and mean.dim() == len(axes) + 2 and is_channels_last(mean):
+        maps = [t.movedim(1, -1).flatten(1, -2) for t in (mean, var)]
+        pooled = Moments(*load(name).max_pool(maps[0], maps[1], window_table(axes, mean)))
+        return pooled.rearrange(lambda t: t.unflatten(1, sizes).movedim(-1, 1))
     leading = mean.shape[: -len(axes)]
     flat = math.prod(leading), math.prod(mean.shape[-len(axes) :])
     if is_taylor:
         fold = _largest_mean
     m, v = (fold or max_pool)(mean.reshape(flat), var.reshape(flat), window_table(axes, mean))
-    shape = *leading, *[axis[1] for axis in axes]
+    shape = *leading, *sizes
     return Moments(m.reshape(shape), v.reshape(shape))
 
 

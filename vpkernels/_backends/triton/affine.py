@@ -55,11 +55,15 @@ def tile_planes(
     PRODUCTS: constexpr,
     PRECISION: constexpr,
     DEPTH: constexpr,
+    BFLOAT16: constexpr,
 ) -> tuple:
     """The sums over the inputs from `begin` to `end`."""
     dtype: constexpr = weight.dtype.element_ty
     # W² and v leave the range of float16, so their products take bfloat16 operands.
     wide: constexpr = tl.float32 if dtype == tl.float32 else tl.bfloat16
+    # Rounding both |W| and √v could move a std by 0.8%, so a float32 model's spread takes TF32.
+    narrow: constexpr = tl.bfloat16 if BFLOAT16 else wide
+    spread_precision: constexpr = "tf32" if BFLOAT16 else PRECISION
     centre = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
     independent, spread = tl.zeros_like(centre), tl.zeros_like(centre)
     k = tl.arange(0, DEPTH)
@@ -73,12 +77,12 @@ def tile_planes(
         w, m = w.to(tl.float32), m.to(tl.float32)
         v = dropout_variance(m, load(var, start + in_x, x_inside), dropout)
         if PRODUCTS > 1:
-            independent = dot(w * w, (1 - rho) * v, independent, wide, PRECISION)
+            independent = dot(w * w, (1 - rho) * v, independent, narrow, PRECISION)
         if PRODUCTS > 2:
-            spread = dot(tl.abs(w), tl.sqrt(v), spread, wide, PRECISION)
+            spread = dot(tl.abs(w), tl.sqrt(v), spread, wide, spread_precision)
         if weight_var is not None:
             noise = tl.load(weight_var + start + in_w, w_inside, 0.0)
-            independent = dot(noise, m * m + v, independent, wide, PRECISION)
+            independent = dot(noise, m * m + v, independent, narrow, PRECISION)
     return centre, independent, spread
 
 
@@ -121,8 +125,9 @@ def tiles(
     rows: tensor, inputs: tensor, outputs: tensor, rho: tensor, stored_rho: tensor, dropout: tensor,
     FUNCTION: constexpr, APPROX: constexpr, probit_scale: tensor,
     mean: tensor, var: tensor, weight: tensor, bias: tensor, weight_var: tensor, bias_var: tensor,
-    planes: tensor, out_mean: tensor, out_var: tensor, part_depth: tensor, PRODUCTS: constexpr,
-    PRECISION: constexpr, OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    planes: tensor, out_mean: tensor, out_var: tensor, BFLOAT16: constexpr, part_depth: tensor,
+    PRODUCTS: constexpr, PRECISION: constexpr,
+    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """Each `part_depth` inputs make a part, and `planes` holds one part after another."""
     row_tiles, output_tiles = tl.cdiv(rows, ROWS), tl.cdiv(outputs, OUTPUTS)
@@ -132,7 +137,7 @@ def tiles(
     sums = tile_planes(
         mean, var, weight, weight_var, row, row < rows, output, output < outputs,
         inputs, part * part_depth, tl.minimum(inputs, (part + 1) * part_depth), rho, dropout,
-        PRODUCTS, PRECISION, DEPTH,
+        PRODUCTS, PRECISION, DEPTH, BFLOAT16,
     )  # fmt: skip
     row, output = row[None, :], output[:, None]
     _finish(
@@ -147,8 +152,9 @@ def gemv(
     rows: tensor, inputs: tensor, outputs: tensor, rho: tensor, stored_rho: tensor, dropout: tensor,
     FUNCTION: constexpr, APPROX: constexpr, probit_scale: tensor,
     mean: tensor, var: tensor, weight: tensor, bias: tensor, weight_var: tensor, bias_var: tensor,
-    planes: tensor, out_mean: tensor, out_var: tensor, part_depth: tensor, PRODUCTS: constexpr,
-    PRECISION: constexpr, OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    planes: tensor, out_mean: tensor, out_var: tensor, BFLOAT16: constexpr, part_depth: tensor,
+    PRODUCTS: constexpr, PRECISION: constexpr,
+    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """Without the tensor cores, whose 16 rows would be mostly padding. Axes: rows, outputs, k."""
     row_tiles, rho = tl.cdiv(rows, ROWS), rho_of(rho, stored_rho)
@@ -188,9 +194,10 @@ def _append(
     values: tl.tuple,
     NOISY: constexpr,
     PRODUCTS: constexpr,
+    BFLOAT16: constexpr,
 ) -> None:
-    for i in tl.static_range(3):
-        if (i == 0 and PRODUCTS > 1) or ((i == 1 and NOISY) or (i == 2 and PRODUCTS > 2)):
+    for i in tl.static_range(4 if BFLOAT16 else 3):
+        if (i == 0 and PRODUCTS > 1) or ((i == 1 and NOISY) or (i >= 2 and PRODUCTS > 2)):
             x = values[i]
             if INTERPRETED and to.dtype.element_ty == tl.bfloat16:
                 x = _rounded_to_bfloat16(x)
@@ -203,6 +210,7 @@ def operands(
     mean: tensor, var: tensor, weight: tensor, weight_var: tensor,
     x_operands: tensor, w_operands: tensor, rows: tensor, inputs: tensor, columns: tensor,
     rho: tensor, stored_rho: tensor, dropout: tensor, PRODUCTS: constexpr, BLOCK: constexpr,
+    BFLOAT16: constexpr,
 ) -> None:  # fmt: skip
     """The rows of x, then those of W."""
     blocks = tl.cdiv(inputs, BLOCK)
@@ -211,22 +219,18 @@ def operands(
     if row < rows:
         m = load(mean, row * inputs + k, inside)
         v = dropout_variance(m, load(var, row * inputs + k, inside), dropout)
-        of_x = (1 - rho_of(rho, stored_rho)) * v, m * m + v, tl.sqrt(v)
-        _append(
-            x_operands + row * columns + k, inside, inputs, of_x, weight_var is not None, PRODUCTS
-        )
+        s = tl.sqrt(v)
+        rounded = _rounded_to_bfloat16(s) if BFLOAT16 else s
+        remainder = tl.where(s < float("inf"), s - rounded, 0.0)
+        of_x = (1 - rho_of(rho, stored_rho)) * v, m * m + v, tl.where(s == s, rounded, s), remainder
+        to = x_operands + row * columns + k
+        _append(to, inside, inputs, of_x, weight_var is not None, PRODUCTS, BFLOAT16)
     else:
         output = row - rows
         w = load(weight, output * inputs + k, inside)
-        of_w = w * w, load(weight_var, output * inputs + k, inside), tl.abs(w)
-        _append(
-            w_operands + output * columns + k,
-            inside,
-            inputs,
-            of_w,
-            weight_var is not None,
-            PRODUCTS,
-        )
+        of_w = w * w, load(weight_var, output * inputs + k, inside), tl.abs(w), tl.abs(w)
+        to = w_operands + output * columns + k
+        _append(to, inside, inputs, of_w, weight_var is not None, PRODUCTS, BFLOAT16)
 
 
 @triton.jit(do_not_specialize=["rows", "part_count"])

@@ -58,18 +58,21 @@ def max_pool(
     maps: tensor,
     inputs: tensor,
     outputs: tensor,
+    channels: tensor,
     taps: tensor,
     BLOCK: constexpr,
 ) -> None:
     at = block(tl.program_id(0), BLOCK)
-    inside, start = at // outputs < maps, at // outputs * inputs
-    windows += at % outputs
+    window = at // channels
+    inside, start = window // outputs < maps, window // outputs * inputs
+    windows += window % outputs
     best, best_var = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
     for tap in range(taps):
         position = tl.load(windows, inside, -1)
         windows += outputs
-        m = tl.where(position < 0, -1e38, load(mean, start + position, position >= 0))
-        v = load(var, start + position, position >= 0)
+        source = (start + position) * channels + at % channels
+        m = tl.where(position < 0, -1e38, load(mean, source, position >= 0))
+        v = load(var, source, position >= 0)
         v = tl.where(v < 0, float("nan"), v)
         both = larger(best, best_var, m, v)
         best, best_var = tl.where(tap > 0, both[0], m), tl.where(tap > 0, both[1], v)

@@ -8,8 +8,8 @@ import torch
 from ..._compat import allows_tf32
 from ..._options import GRU, NO_ACTIVATION, Activation
 from .. import problems, vendor
-from ..backend import Backend, Route
-from ..native import is_fusable, ranked
+from ..backend import Route
+from ..native import GpuBackend, is_fusable, ranked
 from ..problems import AffineBackwardProblem, AffineProblem, Problem, StagedProblem, products
 from . import affine, affine_backward, elementwise, recurrent
 
@@ -62,7 +62,7 @@ def _part_count(p: AffineProblem) -> int:
     return min(_ENOUGH_PROGRAMS // max(tiles, 1), p.inputs // _LEAST_PART_DEPTH)
 
 
-class TritonBackend(Backend):
+class TritonBackend(GpuBackend):
     def launch(self, kernel: Any, programs: int, device: int, arguments: list, warps: int) -> None:
         if device < 0 or device == torch.cuda.current_device():
             kernel[(programs,)](*arguments, num_warps=warps)
@@ -81,7 +81,7 @@ class TritonBackend(Backend):
             fused: dict[str, Route] = {"tiles": self._tiles}
             if _part_count(p) > 1:
                 fused = ranked(p.out_mean is None, fused, {"split-K": self._split})
-            if p.rows <= 2 * _GEMV_ROWS:
+            if p.rows <= 2 * _GEMV_ROWS and not p.bfloat16:
                 fused = ranked(p.rows <= _GEMV_ROWS, {"GEMV": self._gemv}, fused)
             most = _LAUNCH_BOUND_ROWS if p.out_mean is None else _SPLIT_ROWS
             return ranked(p.rows <= most, fused, {"vendor": self._vendor})
@@ -104,7 +104,8 @@ class TritonBackend(Backend):
         self._run(elementwise.activation, programs, p, BLOCK=_BLOCK, **_named(p.activation))
 
     def _max_pool(self, p: problems.MaxPoolProblem) -> None:
-        self._run(elementwise.max_pool, _blocks(p.maps * p.outputs, 256), p, BLOCK=256)
+        programs = _blocks(p.maps * p.outputs * p.channels, 256)
+        self._run(elementwise.max_pool, programs, p, BLOCK=256)
 
     def _channels(self, p: problems.ChannelsProblem) -> None:
         tile = {"DIRECTIONS": problems.DIRECTIONS, "BLOCK": 32, "DEPTH": 8}
@@ -142,9 +143,8 @@ class TritonBackend(Backend):
     def _operands(self, staged: StagedProblem) -> None:
         p = staged.affine
         programs = (p.rows + p.outputs) * _blocks(p.inputs, _BLOCK)
-        self._run(
-            affine.operands, programs, p, PRODUCTS=products(p), BLOCK=_BLOCK, **staged._asdict()
-        )
+        options = {"PRODUCTS": products(p), "BLOCK": _BLOCK, "BFLOAT16": p.bfloat16}
+        self._run(affine.operands, programs, p, **options, **staged._asdict())
 
     def _finish(self, staged: StagedProblem) -> None:
         p = staged.affine
@@ -168,6 +168,7 @@ class TritonBackend(Backend):
         tiling = _tiling(p.h_mean.dtype, rows=1)
         options = {
             "IS_GRU": p.cell == GRU,
+            "BFLOAT16": p.bfloat16,
             "PRODUCTS": 3 if p.rho > 0 else 2,
             **tiling._asdict(),
             **_named(p.gate),

@@ -27,7 +27,7 @@ def step(
     rows: tensor, begin: tensor, end: tensor, offset: tensor, old_offset: tensor, hidden: tensor,
     rho: tensor, stored_rho: tensor, dropout: tensor, probit_scale: tensor,
     IS_GRU: constexpr, APPROX: constexpr, PRODUCTS: constexpr, PRECISION: constexpr,
-    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr, BFLOAT16: constexpr,
 ) -> None:  # fmt: skip
     """Sequences `begin` to `end`, of the step at packed row `offset`. Their h is at `old_offset`.
 
@@ -43,7 +43,7 @@ def step(
         has_h, has_x = has_h & (slot != 3), has_x & (slot != 2)
     m, v, spread = tile_planes(
         h_mean, h_var, weight, None, old_offset + row, row < end, output, has_h,
-        hidden, 0, hidden, rho, dropout, PRODUCTS, PRECISION, DEPTH,
+        hidden, 0, hidden, rho, dropout, PRODUCTS, PRECISION, DEPTH, BFLOAT16,
     )  # fmt: skip
     in_x, plane = (offset + row)[None, :] * gates + output[:, None], rows.to(tl.int64) * gates
     x_inside, slot = has_x[:, None] & (row < end)[None, :], slot[:, None]

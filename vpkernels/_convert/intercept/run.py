@@ -245,6 +245,8 @@ class Run(TorchFunctionMode):
             result, may_alias = rule.function(self.method, *args, **kwargs), rule.is_view
             if result is NotImplemented or (args and result is args[0]):
                 return result
+            if self.method.has_own_layout and not may_alias:
+                self.method.after_rule(call, result)
         except NoRule as reason:
             if draws and not self.method.is_exact:
                 raise self.error(self._no_rule_for_draws(name_of(func))) from None

@@ -10,7 +10,7 @@ from ...._backends.reference.affine import Rho
 from ...._moments import Moments
 from ....functional._recurrent import cell_step
 from ....nn._stack import Packed, Result, Stack, propagate_stack
-from ...intercept.structure import map_leaves
+from ...intercept.structure import leaves, map_leaves
 from ...intercept.value import Role, Uncertain, is_plain
 from ...method import Call, Classified, Layer, OnMoments, Reading
 from ...noise.source import Distribution, Source
@@ -19,6 +19,7 @@ from ...rules.table import name_of
 from ..moments import MomentMethod, Payload, noise_moments
 from .fusion import run_sequence
 from .heads import Head, after, alignment, covariance_of, explain, logits_of
+from .layout import channels_last, gains_from_channels_last, in_one_layout, show_torchs_strides
 
 
 class Forward(MomentMethod):
@@ -48,7 +49,26 @@ class Forward(MomentMethod):
     def mapped(self, layer: Layer, x: Any, weight: Any, bias: Any, **options: Any) -> Uncertain:
         given = x.payload(self) if isinstance(x, Uncertain) else Payload(x)
         payload = self.mapped_payload(layer, given, weight, bias, options)
-        return self.context.value(payload, payload.source.mean)
+        out = self.context.value(payload, payload.source.mean)
+        if self.has_own_layout:
+            show_torchs_strides(out, [x, weight])
+        return out
+
+    def after_rule(self, call: Call, result: Any) -> None:
+        if "memory_format" not in call.kwargs:
+            show_torchs_strides(result, leaves((call.args, call.kwargs)))
+
+    def _in_torchs_layout(self, value: Any) -> Any:
+        """The value's Moments for code other than ours, which may call `view` on them."""
+        y = self.as_moments(value)
+        is_changed = self.has_own_layout and isinstance(value, Uncertain)
+        return y.rearrange(Tensor.contiguous) if is_changed and value.like.is_contiguous() else y
+
+    def custom(self, formula: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        def shown(x: Any) -> Any:
+            return self._in_torchs_layout(x) if isinstance(x, Uncertain) else x
+
+        return super().custom(formula, *map_leaves(shown, (args, kwargs)))
 
     def mapped_payload(
         self, layer: Layer, given: Payload, weight: Any, bias: Any, options: dict[str, Any]
@@ -65,6 +85,12 @@ class Forward(MomentMethod):
             (w, options["weight_var"]), (b, options["bias_var"]) = [
                 t if isinstance(t, Moments) else (t, None) for t in (w, b)
             ]
+        if (
+            layer.op == "conv"
+            and self.context.is_eager
+            and gains_from_channels_last(given.like(), w)
+        ):
+            x, self.has_own_layout = channels_last(x), True
         y = self.affine_moments(layer, x, w, b, weight, options)
         payload = Payload(y)
         is_grouped = layer.options is not None and layer.options.get("groups", 1) > 1
@@ -102,6 +128,8 @@ class Forward(MomentMethod):
 
     def move(self, move: Callable[..., Any], *operands: Any) -> Any:
         is_single = not any(isinstance(x, list | tuple) for x in operands)
+        if self.has_own_layout and not is_single:
+            operands = tuple(map(in_one_layout, operands))
         out = super().move(move, *operands)
         return self._following(out, operands, move) if is_single else out
 
@@ -187,13 +215,14 @@ class Forward(MomentMethod):
 
     def finish(self, output: Any) -> Any:
         if self.reading is None:
-            return map_leaves(self.as_moments, output)
+            return map_leaves(self._in_torchs_layout, output)
         if self.reading.is_covariance:
             return map_leaves(self._covariance, output)
         dim = self.reading.class_dim()
         heads, logits = self._logits(output, dim)
         draws = logits_of(heads, logits, dim)
-        return Classified(self.as_moments(output), draws, lambda: covariance_of(heads, logits, dim))
+        moments = self._in_torchs_layout(output)
+        return Classified(moments, draws, lambda: covariance_of(heads, logits, dim))
 
     def _logits(self, value: Any, dim: int) -> tuple[Sequence[Head], Moments]:
         """A log-softmax only shifts its logits, so for a classifier they can stand in for it."""
