@@ -121,10 +121,10 @@ def test_host_syncs_do_not_grow_with_the_batch(accelerator):
         assert max(few, many) <= (6 if "adjoint" in name else 0)
 
 
-def test_timing_waits_for_the_device_that_holds_the_result():
-    x = torch.ones(2)
-    if x.device.type != "sim":
+def test_timing_waits_for_the_device_that_holds_the_result(accelerator):
+    if accelerator != "sim":
         pytest.skip("only the simulated device counts its waits")
+    x = torch.ones(2, device="sim")
     simulated_device.waits.clear()
     seconds_once(lambda: vp.Moments(x, x))
     assert simulated_device.waits == ["synchronize sim:0"]

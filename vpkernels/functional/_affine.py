@@ -128,7 +128,7 @@ def _not_below_zero(out_var: Tensor, var: Tensor | None) -> Tensor:
     """
     floor = out_var.new_zeros(())
     if var is not None and var.numel() > 0:
-        floor = floor.masked_fill(var.detach().amin() < 0, torch.nan)
+        floor = floor.masked_fill(var.detach().amin(list(range(var.dim()))) < 0, torch.nan)
     in_place = is_direct(out_var) and not is_transformed()
     return out_var.clamp_min_(floor) if in_place else out_var.clamp_min(floor)
 
