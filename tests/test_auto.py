@@ -113,10 +113,10 @@ def test_bad_input(batches, options, message):
         vp.auto(exact(), batches, progress=False, **options)
 
 
-def test_advice_has_the_models_options_and_blames_the_right_party():
+def test_advice_points_to_auto_and_blames_the_right_party():
     net, x = nn.Sequential(nn.Dropout(0.5), cancelling()), torch.randn(32, 16)
     advice = vp.compare(vp.convert(net, noise=["1.*"]), x, samples=100).advice
-    assert """vp.convert(net, method="adjoint", noise=('1.*',)) has a std error of 0.0""" in advice
+    assert "vp.auto" in advice
     assert "input" in vp.compare(vp.convert(net), x * torch.nan, samples=8).advice
     overflowing = Forward(lambda m, x: m.drop(x * 30).exp().clamp_max(2.0), drop=nn.Dropout(0.5))
     assert (

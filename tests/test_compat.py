@@ -74,12 +74,11 @@ def test_modes_are_stepped_under_and_put_back():
 def test_a_dispatch_mode_sees_what_is_written():
     written, x, statistics = [], torch.ones(2, 1), (torch.zeros(1), torch.ones(1))
 
-    class Mode(_compat.EagerDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            written.extend(_compat.written_arguments(func, args, kwargs or {}))
-            return func(*args, **kwargs or {})
+    def note(op, args, kwargs):
+        written.extend(_compat.written_arguments(op, args, kwargs))
+        return op(*args, **kwargs)
 
-    with Mode():
+    with _compat.OpHook(note):
         torch.nn.functional.batch_norm(x.mul_(2) + 1, *statistics, training=True)
     assert list(map(id, written)) == list(map(id, (x, *statistics)))
 
@@ -97,3 +96,18 @@ def test_autograd_inside_an_op_and_the_frame_of_a_checkpoint():
     x = torch.ones(1, requires_grad=True)
     checkpoint(lambda x: frames.append(_compat.checkpoint_frame()) or x * x, x, use_reentrant=False)
     assert callable(frames[0].recompute_fn) and _compat.checkpoint_frame() is None
+
+
+def test_the_values_beneath_a_transform():
+    seen = []
+
+    def note(x):
+        with _compat.outside_transforms():
+            seen.append(_compat.unwrapped_value(x).tolist())
+        return x.sum()
+
+    torch.vmap(torch.func.grad(note), in_dims=1)(torch.arange(6.0).view(2, 3))
+    assert seen == [[0, 3]] and _compat.has_values(torch.ones(1))
+    with torch._subclasses.FakeTensorMode():
+        assert not _compat.has_values(torch.ones(1))
+    assert _compat.arguments_of(torch.ops.aten.bernoulli_.float)["p"] == 0.5

@@ -249,31 +249,6 @@ def test_an_uncertain_value_reaches_no_kernel_without_its_variance():
         converted(lambda _, x: vp.functional.relu(d(x)), "forward")(torch.ones(2))
 
 
-def cached(self, x):
-    self.cache[self.t] = d(x)
-    self.t += 1
-    return self.cache.sum(0)
-
-
-def accumulated(self, x):
-    self.cache = self.cache + d(x)
-    return self.cache[0]
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("program", [cached, accumulated])
-def test_state_kept_between_calls_is_followed_or_refused(program, method):
-    net = Forward(program, cache=torch.zeros(3, 2), t=0)
-    model = vp.convert(net, method=method, samples=1500, seed=0)
-    for call in (1, 2, 3):
-        if method == "adjoint" and call > 1:
-            with pytest.raises(NotImplementedError, match="kept from an earlier call"):
-                model(torch.ones(2))
-        else:
-            assert_variance(model(torch.ones(2)), call, method)
-    assert net.t == 0 and not net.cache.any()
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_that_changes_after_conversion_is_followed(method):
     net, x = nn.Sequential(nn.Dropout(0.5), nn.Identity()), torch.ones(2)

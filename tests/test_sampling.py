@@ -127,7 +127,7 @@ def test_it_has_the_distribution_of_the_plain_loop(name):
     model = sampling(net, 2000)
     is_training = lambda m: "BatchNorm" not in getattr(m, "original_name", type(m).__name__)  # noqa: E731
     assert_as_sampled(model(x), mc_dropout(net, x, samples=2000, train=is_training), 0.05)
-    assert model._estimator.is_batchable == (name in BATCHED)
+    assert (model._run(((x,), {}), model._request()).run is not None) == (name in BATCHED)
     assert not any(module.training for module in net.modules())
 
 
@@ -153,3 +153,20 @@ def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch)
     broken = lambda x, samples, *_: 3 * F.dropout(x.expand(len(samples), *x.shape[1:]))  # noqa: E731
     monkeypatch.setattr("vpkernels._convert.methods.sampling.method.sampled_dropout", broken)
     assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) > 400
+
+
+def test_running_out_of_memory_halves_the_chunk():
+    class Limited(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.linear and args[0].numel() > most * x.numel():
+                raise torch.OutOfMemoryError
+            return func(*args, **kwargs or {})
+
+    model, x = sampling(nn.Sequential(nn.Dropout(), nn.Linear(6, 5)), seed=0), torch.randn(4, 6)
+    expected, most = model(x), 5
+    with Limited():
+        assert_same(model(x), expected)
+        most = 0
+        with pytest.raises(torch.OutOfMemoryError):
+            model(x)
+    assert_same(model(x), expected)

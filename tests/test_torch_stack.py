@@ -114,6 +114,7 @@ def test_compiled_lstm_layer_trains_and_follows_the_forced_backend():
 def test_export_save_and_load(name, strict, tmp_path):
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(5, *shape)
+    model(x)
     shapes = torch.export.ShapesCollection()
     shapes[x] = {0: torch.export.Dim.DYNAMIC}
     torch.export.save(
@@ -135,6 +136,7 @@ class AsTuple(nn.Module):
 @pytest.mark.host_only
 def test_a_reference_export_runs_without_the_package(tmp_path):
     model, x = vp.convert(mlp(), rho=0.1), torch.randn(5, 4)
+    model(x)
     with vp.backend("reference"):
         torch.export.save(torch.export.export(AsTuple(model), (x,)), tmp_path / "m.pt2")
     torch.save((x, tuple(model(x))), tmp_path / "data.pt")
@@ -153,6 +155,7 @@ def test_onnx(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(5, *shape)
+    model(x)
     torch.onnx.export(model, (x,), tmp_path / "m.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"])
     results = session.run(None, {session.get_inputs()[0].name: x.numpy()})
@@ -246,7 +249,9 @@ assert len(caught) == 1 and "reference" in str(caught[0].message)
 def test_an_exported_convolution_has_no_product_for_a_rho_of_zero():
     def convolutions(rho):
         net = nn.Sequential(nn.Dropout(0.2), nn.Conv1d(2, 2, 1))
-        program = torch.export.export(vp.convert(net, rho=rho), (torch.ones(1, 2, 3),))
+        model, x = vp.convert(net, rho=rho), torch.ones(1, 2, 3)
+        model(x)
+        program = torch.export.export(model, (x,))
         return sum("conv1d" in str(node.target) for node in program.graph.nodes)
 
     assert (convolutions(0.0), convolutions(0.1)) == (2, 3)

@@ -144,3 +144,20 @@ class Forward(nn.Module):
 
 def on(device, x):
     return x.rearrange(lambda t: t.to(device))
+
+
+EVERY_WAY = ["forward", "adjoint", "sampling", "monte_carlo"]
+
+
+def estimate(way, net, *args, seed=0, **kwargs):
+    if way == "monte_carlo":
+        return vp.monte_carlo(net, args, kwargs, samples=500, seed=seed)
+    return vp.convert(net, method=way, samples=500, seed=seed)(*args, **kwargs)
+
+
+def assert_moments(out, mean, var, way):
+    """500 samples have a mean within 4.5% of a std, and a variance within 6.3% if Gaussian.
+    Averaged over the elements, as here, four such errors are rare even for a single element."""
+    slack = 1e-4 if way in ("forward", "adjoint") else 0.25 / min(out.var.numel(), 16) ** 0.5
+    assert abs(out.mean.mean().item() - mean) <= slack * var**0.5
+    assert abs(out.var.mean().item() - var) <= slack * var

@@ -3,13 +3,14 @@
 from . import functional, nn, scores
 from ._backends.precision import set_full_precision
 from ._convert.convert import convert
+from ._convert.core.errors import Refusal
 from ._convert.rules.table import register_rule
+from ._evaluate.adapter import layer_moments
 from ._evaluate.auto import auto
 from ._evaluate.calibrate import calibrate
 from ._evaluate.compare import compare
 from ._evaluate.monte_carlo import monte_carlo
 from ._evaluate.pool import score_pool
-from ._evaluate.subject import layer_moments
 from ._moments import Moments
 from ._ops.dispatch import available_backends, backend
 from ._options import Probit
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Moments",
     "Probit",
+    "Refusal",
     "auto",
     "available_backends",
     "backend",

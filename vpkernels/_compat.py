@@ -1,6 +1,7 @@
 """Every use of torch's private API. tests/test_compat.py pins what each is taken to do."""
 
 import contextlib
+import functools
 import operator
 import traceback
 from collections.abc import Callable, Iterator
@@ -8,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode
 
 __all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
@@ -164,7 +167,31 @@ def leaving_modes_clean(function: Callable[[], Any], leave: Callable[[], None]) 
         raise cause from None
 
 
-class EagerDispatchMode(TorchDispatchMode):
+Handler = Callable[[Any, tuple, dict[str, Any]], Any]
+"""Takes a function or an op with its arguments and keyword arguments, and returns its result."""
+
+
+class FunctionHook(torch.overrides.TorchFunctionMode):
+    """Within it, this thread's calls of torch functions go to the handler."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, args, kwargs or {})
+
+
+class OpHook(TorchDispatchMode):
+    """Within it, every op that this thread runs goes to the handler, also from TorchScript."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, args, kwargs or {})
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
@@ -198,6 +225,35 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(function)
 
 
+@functools.cache
+def arguments_of(op: Any) -> dict[str, Any]:
+    """The names of an op's arguments, with their defaults."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether a model could be run on it now, for real."""
+    is_traced = torch._C._is_tracing() or is_capturing(tensor) or is_fake(tensor)
+    return not (tensor.is_meta or is_traced)
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Within it, no `torch.func` transform and no dispatch mode sees what is run."""
+    with temporarily_clear_interpreter_stack(), _disable_current_modes():
+        yield
+
+
+def unwrapped_value(tensor: Tensor) -> Tensor:
+    """The tensor beneath those of `torch.func`. Of a mapped tensor it is the first slice."""
+    functorch = torch._C._functorch
+    if not functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    axis, inner = functorch.maybe_get_bdim(tensor), functorch.get_unwrapped(tensor)
+    inner = unwrapped_value(inner)
+    return inner.select(axis, 0) if functorch.is_batchedtensor(tensor) else inner
+
+
 def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """What an op of the dispatcher changes in place. Batch norm's schema does not admit to it."""
     schema = getattr(op, "_schema", None)
@@ -206,4 +262,4 @@ def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]
     given = {**dict(zip([a.name for a in schema.arguments], args, strict=False)), **kwargs}
     names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     names += ["running_mean", "running_var"] if given.get("training") else []
-    return [given.get(name) for name in names]
+    return [t for t in pytree.tree_leaves([given.get(name) for name in names]) if t is not None]

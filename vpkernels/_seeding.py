@@ -1,12 +1,19 @@
-"""Seeds that leave the caller's random state as it was, on whichever accelerator there is."""
+"""Random draws that leave the global generators as they are."""
 
 import contextlib
+import functools
 import random
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+from ._compat import arguments_of
+
+_global_lock = threading.RLock()
 
 
 def accelerator_in_use() -> Any:
@@ -16,36 +23,143 @@ def accelerator_in_use() -> Any:
     return module if getattr(module, "is_initialized", lambda: True)() else None
 
 
-def generator_states() -> list[torch.Tensor]:
+def _torch_states() -> list[torch.Tensor]:
     module = accelerator_in_use()
     devices = range(module.device_count() if module else 0)
     return [torch.get_rng_state(), *(module.get_rng_state(index) for index in devices)]
 
 
-def set_generator_states(states: list[torch.Tensor]) -> None:
+def _set_torch_states(states: list[torch.Tensor]) -> None:
     torch.set_rng_state(states[0])
     for index, state in enumerate(states[1:]):
         accelerator_in_use().set_rng_state(state, index)
 
 
 @contextlib.contextmanager
-def seeded(seed: int | None, is_global: bool = False) -> Iterator[None]:
-    """`is_global` includes Python's and NumPy's generators."""
+def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
+    """Seeds the global generators for a while, for code that takes no other.
+
+    Another thread that draws meanwhile gets some of those numbers, so this is the last resort.
+    """
     if seed is None:
         yield
         return
-    others = (random.getstate(), np.random.get_state()) if is_global else None
-    module, states = accelerator_in_use(), generator_states()
-    try:
-        torch.default_generator.manual_seed(seed)
-        if module is not None:
-            getattr(module, "manual_seed_all", module.manual_seed)(seed)
-        if others:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-        yield
-    finally:
-        if others:
-            random.setstate(others[0])
-            np.random.set_state(others[1])
-        set_generator_states(states)
+    with _global_lock:
+        others = None if only_torch else (random.getstate(), np.random.get_state())
+        module, states = accelerator_in_use(), _torch_states()
+        try:
+            torch.default_generator.manual_seed(seed)
+            if module is not None:
+                getattr(module, "manual_seed_all", module.manual_seed)(seed)
+            if others:
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+            yield
+        finally:
+            if others:
+                random.setstate(others[0])
+                np.random.set_state(others[1])
+            _set_torch_states(states)
+
+
+def is_draw(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether one of torch's ops draws. Attention and recurrent kernels do only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    given = {**arguments_of(op), **dict(zip(arguments_of(op), args, strict=False)), **kwargs}
+    switches = "dropout_p", "dropout", "train", "training"
+    return all(given.get(name) not in (0, False) for name in switches)
+
+
+def explicit_generator(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple, dict[str, Any]]:
+    """The generator that an op was given, if any, and the op's arguments without it."""
+    if args and isinstance(args[-1], torch.Generator):
+        return args[-1], args[:-1], kwargs
+    others = {name: value for name, value in kwargs.items() if name != "generator"}
+    return kwargs.get("generator"), args, others
+
+
+@functools.cache
+def _taking_a_generator(op: Any) -> Any:
+    """The overload of a random op that takes the same arguments and a generator, or None."""
+    packet, wanted = op.overloadpacket, {*arguments_of(op), "generator"}
+    overloads = [op, *(getattr(packet, name) for name in packet.overloads())]
+    return next((other for other in overloads if arguments_of(other).keys() == wanted), None)
+
+
+class Generators:
+    """A private generator for each device, and a way to make torch's ops draw from them."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        self._seed, self._by_device = seed, dict[torch.device, torch.Generator]()
+
+    def on(self, device: torch.device) -> torch.Generator:
+        if device not in self._by_device:
+            self._by_device[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._by_device[device]
+
+    def key(self) -> int:
+        """A new seed for something else."""
+        host = torch.device("cpu")
+        return int(torch.randint(2**31, (), generator=self.on(host), device=host))
+
+    def run(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs one of torch's ops. It draws from these in place of a global generator."""
+        if not is_draw(op, args, kwargs):
+            return op(*args, **kwargs)
+        own, bare_args, bare_kwargs = explicit_generator(args, kwargs)
+        if own is not None:
+            return op(*args, **kwargs)
+        devices = [x.device for x in args if isinstance(x, torch.Tensor)]
+        device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
+        if (overload := _taking_a_generator(op)) and device.type in ("cpu", "cuda"):
+            return overload(*bare_args, **bare_kwargs, generator=self.on(device))
+        with seeded(self.key(), only_torch=True):
+            return op(*args, **kwargs)
+
+
+def next_key(generators: Generators | None) -> int:
+    """A new seed from these generators, or else from torch's own."""
+    return int(torch.randint(2**31, (), device="cpu")) if generators is None else generators.key()
+
+
+class GlobalGenerators:
+    """Tells whether this thread has drawn from Python's or NumPy's generator, or seeded torch's."""
+
+    def __init__(self) -> None:
+        self.start = random.getstate(), np.random.get_state()
+        self.torch_start = _torch_states()
+        self.last, self.torch_last = self._now(), self.torch_start[0]
+        self.were_used = self.was_seeded = self.are_shared = False
+
+    @staticmethod
+    def _now() -> tuple:
+        state: Any = np.random.get_state()
+        return random.getstate(), state[1].tobytes(), state[2:]
+
+    def have_moved(self) -> bool:
+        """Since the last time that this was asked."""
+        before, self.last = self.last, self._now()
+        if (has_drawn := before != self.last) and not self.are_shared:
+            time.sleep(0.005)  # if they move on while this thread sleeps, it was another thread
+            self.are_shared = self._now() != self.last
+        has_drawn &= not self.are_shared
+        torch_before, self.torch_last = self.torch_last, torch.get_rng_state()
+        has_seeded = not torch.equal(torch_before, self.torch_last) and torch.equal(
+            self.torch_last, torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        )
+        self.were_used, self.was_seeded = self.were_used or has_drawn, self.was_seeded or has_seeded
+        return has_drawn or has_seeded
+
+    def restore(self) -> None:
+        """Undoes what this thread has done to them."""
+        self.have_moved()
+        if self.were_used and not self.are_shared:
+            random.setstate(self.start[0])
+            np.random.set_state(self.start[1])
+        if self.was_seeded:
+            _set_torch_states(self.torch_start)
+        self.last, self.torch_last = self._now(), torch.get_rng_state()

@@ -1,5 +1,7 @@
-"""Running a model on uncertain values, in three steps.
+"""The converter: running a model on uncertain values. CONTRIBUTING.md follows one call through it.
 
-intercept/ catches each torch call, rules/ translates it into a verb of Method, and one of methods/
-carries that out. noise/ finds what is random.
+Each part imports only those before it: core, copying, reference, rules, noise, methods, intercept,
+and then the files of this folder.
 """
+
+from . import format_1  # noqa: F401

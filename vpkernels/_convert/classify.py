@@ -1,18 +1,24 @@
 """`model.classify`: class probabilities and their scores, by any method, from one run."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._moments import Moments, widen
+from .._seeding import next_key
 from ..functional._logits import entropies, gaussian_logits, with_other_class
-from .estimator import Estimator
-from .intercept.structure import leaves
-from .method import Reading
-from .noise.draws import copied
+from .copying.objects import cloned, deep_copy
+from .core.method import Request
+from .core.structure import logits_in
+from .estimator import Estimate
+from .methods.table import method_entry
+from .reference import Inputs
+
+Runner = Callable[[Inputs, Request], Estimate]
 
 
 class Classification:
@@ -75,10 +81,7 @@ class _Picker:
         self.restore: Callable[[Tensor], Tensor] = lambda t: t
 
     def __call__(self, output: Any) -> Any:
-        named = (
-            output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        )
-        found = [y for y in leaves(output if named is None else named) if y.is_floating_point()]
+        found = logits_in(output)
         if len(found) != 1:
             raise ValueError(
                 f"classify needs one floating-point output, or one named logits, but the model has "
@@ -104,9 +107,9 @@ class _Picker:
         return logits[None]
 
 
-def _sampled(estimator: Estimator, inputs: Any, pick: _Picker) -> tuple[Any, ...]:
-    seed, kept = estimator.options.seed, copied(inputs)
-    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+def _sampled(run: Runner, inputs: Inputs, request: Request, pick: _Picker) -> tuple[Any, ...]:
+    seed = next_key(None) if request.options.seed is None else request.options.seed
+    options = dataclasses.replace(request.options, seed=seed, batch_dim=0)
 
     def scored(output: Any) -> tuple[Tensor, ...]:
         logits = pick(output)
@@ -119,34 +122,31 @@ def _sampled(estimator: Estimator, inputs: Any, pick: _Picker) -> tuple[Any, ...
         return pick(output).movedim(pick.dim, -1).flatten(0, -2)
 
     def covariance() -> Tensor:  # of the same samples, which are not kept
-        if estimator.copy.plan.keeps_state:
-            raise RuntimeError("the model keeps state, so its samples cannot be drawn again")
-        flat = estimator.sample(kept, by_position, 0, seed)[0]
+        flat = run(inputs, Request(options, then=by_position, is_covariance=True)).output
         return flat.unflatten(0, entropy.shape)
 
-    (logits, probabilities, entropy), run = estimator.sample(inputs, scored, None, seed)
-    return logits, (probabilities.mean, entropy.mean), covariance, run
+    (logits, probabilities, entropy), plan, _ = run(inputs, Request(options, then=scored))
+    return logits, (probabilities.mean, entropy.mean), covariance, plan
 
 
 def classify(
-    estimator: Estimator, inputs: Any, calibration: tuple[Any, Any], class_dim: int | None
-) -> tuple[Classification, Any]:
+    run: Runner, inputs: Inputs, request: Request, class_dim: int | None
+) -> Classification:
+    """`model.classify`, given the function by which that model runs a request."""
     pick = _Picker(class_dim)
-    if estimator.is_sampled:
-        logits, expectations, covariance, run = _sampled(estimator, inputs, pick)
+    inputs = deep_copy(inputs, cloned)  # the covariance is computed later, if it is read
+    if method_entry(request.options.method).is_sampled:
+        logits, expectations, covariance, plan = _sampled(run, inputs, request, pick)
     else:
-        reading = Reading(pick=pick, class_dim=lambda: pick.dim)
-        (logits, draws, covariance), run = estimator.propagate(
-            inputs, *calibration, reading=reading
-        )
+        request = request._replace(then=pick, class_dim=lambda: pick.dim)
+        (logits, draws, covariance), plan, _ = run(inputs, request)
         if logits.shape[pick.dim] == 1:
             draws = gaussian_logits(with_other_class(logits, pick.dim), pick.dim)
         expectations = draws.expectations()
-    mean = widen(logits.mean)
-    is_simplex = (mean >= 0).all() & ((mean.sum(pick.dim) - 1).abs() < 0.01).all()
-    if mean.shape[pick.dim] > 1 and mean.numel() and is_simplex:
+    if plan.gives_probabilities:
         raise ValueError(
-            "the model's outputs are probabilities, but classify needs logits: convert the model "
-            "without its softmax, or with outputs=torch.log"
+            "the model ends in a softmax or a sigmoid, but classify needs logits: convert the "
+            "model without that step, or with outputs=torch.log for a softmax and "
+            "outputs=torch.logit for a sigmoid"
         )
-    return Classification(logits, expectations, covariance, pick.dim, pick.restore), run
+    return Classification(logits, expectations, covariance, pick.dim, pick.restore)

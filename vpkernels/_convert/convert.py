@@ -6,10 +6,10 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from .._options import Approx
+from .copying.model import unwrapped
+from .core.options import make_options
 from .model import Converted
-from .noise.parameters import checked_weight_var
-from .options import make_options
-from .private_copy import unwrapped
+from .weight_var import checked_weight_var
 
 
 def convert(

@@ -1,231 +1,77 @@
-"""A converted model as built for one state of the user's model and options, and its calls."""
+"""One call of a converted model: find its plan, make its method, and run the copy."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._backends.reference.affine import Rho
-from .._compat import is_capturing, is_eager, leaving_modes_clean, version_of
-from .._moments import Moments
-from .._seeding import seeded
-from ..functional._channels import Correction
-from ..nn._recurrent import adopt
+from .._compat import is_eager
+from .copying.model import check_modules, is_scripted
+from .copying.objects import cloned, deep_copy, is_flat
+from .core.errors import UnsupportedObject, describe
+from .core.method import Request
+from .core.options import Options
+from .core.structure import map_leaves
+from .intercept.instrumented import InstrumentedCopy
 from .intercept.run import Run
-from .intercept.scope import describe
-from .intercept.structure import leaves
-from .method import Method, Observer, Reading
-from .methods.adjoint.method import Adjoint
-from .methods.forward.channels import PerChannel
-from .methods.forward.method import Forward
-from .methods.sampling.loop import looped
-from .methods.sampling.method import Sampling
-from .methods.sampling.tape import KeptValue
-from .noise.bytecode import names_in
-from .noise.check import checked_plan, lock, unclear
-from .noise.draws import Drawer, copied
-from .noise.flags import Flag
-from .noise.parameters import gaussian_parameters, posteriors
-from .options import Options
-from .private_copy import PrivateCopy, Snapshot, check_modules, first_plan, is_scripted, plain_copy
-from .stored import rates_of
-
-_RNN_CLASSES = {"LSTM", "GRU", "RNN", "RNNBase"}
+from .methods.table import method_entry
+from .noise.cache import PlanCache
+from .noise.plan import Plan
+from .reference import Inputs
 
 
-def _form(args: tuple, kwargs: dict[str, Any]) -> tuple:
-    """What is known to choose a code path before the call is made."""
-    switches = (bool, str, type(None))
-    values = *args, *kwargs.values()
-    return *kwargs, *[v if type(v) in switches else getattr(v, "ndim", 0) for v in values]
+class Estimate(NamedTuple):
+    """A call's result, and how it came about."""
 
-
-def _has_values(inputs: Any) -> bool:
-    tensors = [x.mean if isinstance(x, Moments) else x for x in leaves(inputs)]
-    return not any(t.is_meta or is_capturing(t) for t in tensors)
+    output: Any
+    plan: Plan
+    run: Run | None  # None if the samples were drawn by a loop
 
 
 class Estimator:
-    def __init__(self, net: nn.Module, options: Options) -> None:
-        self.net, self.options, self.is_sampled = net, options, options.method == "sampling"
-        check_modules(net, self.is_sampled)
-        self.snapshot, self.plain = Snapshot(net), plain_copy(net, shares_scripts=True)
-        self.has_scripts = any(map(is_scripted, net.modules()))
-        self.plan = self.guess = first_plan(net, options)
-        self.copy = PrivateCopy(net, self.guess, is_lasting=True)
-        modules = [scope.module for scope in self.copy.scopes]
-        # torch.compile refuses torch's recurrent classes, but a forward may test for one.
-        if not any(_RNN_CLASSES & names_in(module) for module in modules):
-            for module in modules:
-                adopt(module)
-        self.gaussians = gaussian_parameters(self.copy.root, options.weight_var)
-        python = [module for module in net.modules() if not is_scripted(module)]
-        self.rates = [(vars(m), name, rate) for m in python for name, rate in rates_of(m).items()]
-        self.children = [
-            (m._modules, name, child)
-            for m in python
-            for name, child in m._modules.items()
-            if not isinstance(child, nn.RNNBase)  # which torch.compile will not so much as read
-        ]
-        self.forms: set[tuple] = set()  # and the paths, that have been checked
-        self.paths: set[frozenset] = set()
-        self.warnings: dict[str, str] = {}
-        self.chains: list[Drawer] = []  # a copy for each sample, if state is kept between calls
-        self.is_batchable, self.calls = True, 0
-        self.versions: list[
-            tuple[Tensor, int | None]
-        ] = []  # of state that the copy no longer shares
-        self.doubt = self._doubt()
+    """Runs calls on an instrumented copy of one state of the user's model."""
 
-    def is_outdated(self) -> bool:
-        is_reset = any(version_of(tensor) != version for tensor, version in self.versions)
-        return is_reset or self.snapshot.differs_beyond_flags()
+    def __init__(self, net: nn.Module, options: Options, plans: PlanCache | None = None) -> None:
+        check_modules(net)
+        self.net, self.options = net, options
+        self.check_method(options.method)
+        self.copy = InstrumentedCopy(net, options.outputs, options.weight_var)
+        self.plans = PlanCache(net, options) if plans is None else plans
+        self.why_looped: Exception | None = None  # once sampling has failed to batch the model
 
-    def depend_on_the_model(self) -> None:
-        """Reading them makes torch.compile trace again when a noise rate or a layer changes."""
-        for attributes, name, rate in self.rates:
-            assert attributes[name] == rate
-        for children, name, child in self.children:
-            assert children[name] is child
+    def check_method(self, method: str) -> None:
+        for path, module in () if method_entry(method).is_sampled else self.net.named_modules():
+            if is_scripted(module):
+                raise UnsupportedObject(
+                    f"{describe(path, module)} is TorchScript, whose calls cannot be seen; use the "
+                    'Python model, or method="sampling"'
+                )
 
-    def _doubt(self) -> str | None:
-        """Why the guess cannot be used unchecked."""
-        unsure = [path for path, flag in self.guess.flags.items() if flag is Flag.AMBIGUOUS]
-        if not unsure:
-            return None
-        return (
-            f"{describe(unsure[0], self.net.get_submodule(unsure[0]))} {unclear(unsure)}. "
-            "Or call the converted model once before compiling it, which finds out"
-        )
+    def planned(self, inputs: Inputs, estimate: Callable[[Plan], Estimate]) -> Estimate:
+        """Calls `estimate` with the inputs' plan, and again if their path needs another."""
+        plan = self.plans.plan_for(inputs)
+        found = estimate(plan)
+        if found.run is not None and found.run.is_eager:
+            needed = self.plans.plan_for_path(inputs, frozenset(found.run.path), plan)
+            return found._replace(plan=needed) if plan.serves_as(needed) else estimate(needed)
+        return found
 
-    def check(self, inputs: Any) -> bool:
-        """Returns whether other noise is on now."""
-        found = (
-            checked_plan(self.net, self.options, inputs, self.guess)
-            if _has_values(inputs)
-            else None
-        )
-        if found is None:
-            return False
-        plan, warning = found
-        if plan.fault is not None and not self.is_sampled:
-            raise plan.fault
-        active = plan.for_sampling() if self.is_sampled else plan
-        has_changed = active.flags != self.copy.plan.flags
-        self.plan, self.doubt = plan, None
-        self.copy.follow(active)
-        self.versions = [
-            (t, version_of(t)) for t in active.written if not isinstance(t, nn.Parameter)
-        ]
-        self.warnings |= {"departure": warning} if warning else {}
-        if has_changed:
-            self.paths.clear()
-        return has_changed or (self.is_sampled and active.needs_loop)
+    def propagate(self, inputs: Inputs, request: Request) -> Estimate:
+        """The moments by the method of the request, in one run of the copy."""
+        return self.planned(inputs, lambda plan: self.run(plan, inputs, request))
 
-    def _run(
-        self, method: Method, inputs: Any, observer: Observer | None, then: Any = None
-    ) -> tuple[Any, Run]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            output = self.copy.root(*args, **kwargs)
-            output = output if self.options.outputs is None else self.options.outputs(output)
-            return output if then is None else then(output)
+    def run(self, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
+        is_sampled = method_entry(request.options.method).is_sampled
+        if refusal := plan.state_refusal or (None if is_sampled else plan.one_pass_refusal):
+            raise copy.copy(refusal)
+        if is_eager() and (plan.changes_arguments or not is_flat(inputs)):
+            replace = cloned if plan.changes_arguments else lambda value: value
+            inputs = deep_copy(inputs, replace, self.copy.twins)
+        elif plan.changes_arguments:
+            inputs = map_leaves(cloned, inputs)
+        return self.copy.called(plan, lambda: self.run_copy(plan, inputs, request))
 
-        run = Run(self.copy, method, self.options.approx, observer)
-        return run.execute(call, inputs, posteriors(self.gaussians)), run
-
-    def checked(
-        self, inputs: Any, estimate: Callable[[], tuple[Any, Run | None]]
-    ) -> tuple[Any, Run | None]:
-        """The first call of each form is checked beforehand, and one on a new path afterwards."""
-        if not is_eager():
-            if self.doubt is not None:
-                raise ValueError(self.doubt)
-            return estimate()
-        form, is_checked = _form(*inputs), False
-        if form not in self.forms:
-            with lock:
-                is_checked = True
-                self.check(inputs)
-        output, run = estimate()
-        self.forms.add(form)
-        if run is not None and (path := frozenset(run.path)) not in self.paths:
-            if not is_checked and self.check(inputs):
-                output, run = estimate()
-            self.paths.add(path if run is None else frozenset(run.path))
-        return output, run
-
-    def propagate(
-        self,
-        inputs: Any,
-        rhos: Mapping[str, Rho],
-        terms: Mapping[str, Correction] | None = None,
-        observer: Observer | None = None,
-        reading: Reading | None = None,
-        keeps_graph: bool = False,
-    ) -> tuple[Any, Any]:
-        def estimate() -> tuple[Any, Run]:
-            method: Method
-            if self.options.method == "adjoint":
-                method = Adjoint(rhos, self.options, reading)
-            elif terms:
-                method = PerChannel(terms, rhos, keeps_graph, reading)
-            else:
-                method = Forward(rhos, keeps_graph, reading)
-            return self._run(method, inputs, observer, reading and reading.pick)
-
-        return self.checked(inputs, estimate)
-
-    def batched(
-        self, inputs: Any, method: Sampling, observer: Observer | None = None, then: Any = None
-    ) -> tuple[Any, Run] | None:
-        """None if the model cannot be batched. If it fails in itself, the loop will say so."""
-        plan = self.copy.plan
-        if self.is_batchable and not (plan.needs_loop or plan.keeps_state):
-            try:
-                with torch.no_grad():
-                    return self._run(method, copied(inputs), observer, then)
-            except KeptValue:
-                raise
-            except Exception:
-                pass
-        return None
-
-    def sample(
-        self, inputs: Any, then: Any = None, batch_dim: int | None = None, seed: int | None = None
-    ) -> tuple[Any, Run | None]:
-        """The moments of what `then` makes of the output, or given `batch_dim` its covariance."""
-        samples, seed = self.options.samples, self.options.seed if seed is None else seed
-
-        def estimate() -> tuple[Any, Run | None]:
-            with seeded(seed):
-                if found := self.batched(inputs, Sampling(samples, batch_dim), None, then):
-                    return found
-            plan, draw = self.copy.plan, self.drawing(inputs)
-            self.calls += plan.keeps_state  # noise that adds up over calls must not repeat
-            with seeded(None if seed is None else seed + self.calls, is_global=plan.needs_loop):
-                output = looped(lambda i: then(draw(i)) if then else draw(i), samples, batch_dim)
-            self.versions = [(tensor, version_of(tensor)) for tensor, _ in self.versions]
-            self.is_batchable = False
-            return output, None
-
-        return leaving_modes_clean(lambda: self.checked(inputs, estimate), lambda: None)
-
-    def drawing(self, inputs: Any) -> Callable[[int], Any]:
-        plan = self.copy.plan
-        if not plan.keeps_state:
-            drawer = Drawer(self.net, plan, self.options)
-            return lambda _: drawer.draw(*inputs)
-        if not self.chains:
-            self.chains = [
-                Drawer(self.net, plan, self.options) for _ in range(self.options.samples)
-            ]
-        return lambda index: self.chains[index].draw(inputs[0], inputs[1], starts_afresh=False)
-
-    def written_back(self) -> None:
-        """After `load_state_dict(assign=True)`, which rebinds the copy's tensors."""
-        for scope in self.copy.scopes:
-            original = self.net.get_submodule(scope.path)
-            for name, tensor in (*scope.module._parameters.items(), *scope.module._buffers.items()):
-                if isinstance(tensor, Tensor) and getattr(original, name, None) is not tensor:
-                    setattr(original, name, tensor)
+    def run_copy(self, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
+        run = Run(self.copy, plan, method_entry(request.options.method).make(request), request)
+        return Estimate(run.execute(inputs), plan, run)

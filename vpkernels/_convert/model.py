@@ -1,9 +1,7 @@
 """The module that `vp.convert` returns."""
 
-import contextlib
 import dataclasses
 import warnings
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,15 +12,22 @@ from torch import Tensor, nn
 from .._compat import is_exporting, uncompiled
 from ..functional._channels import following
 from ..nn._base import HasRho, Switchable
+from . import tracing
 from .choice import Choice, loaded_choice
 from .classify import Classification, classify
-from .estimator import Estimator
-from .intercept.dynamo import prepare_dynamo
-from .intercept.scope import describe
-from .method import Reading
-from .options import Options
-from .private_copy import hollow_copy, plain_copy
+from .copying.model import ModelCopy, hollow, is_scripted, with_own_scripts
+from .copying.objects import cloned, is_flat
+from .copying.snapshot import Snapshot
+from .core.errors import describe
+from .core.method import Request
+from .core.options import Options
+from .core.structure import map_leaves
+from .estimator import Estimate, Estimator
+from .methods.table import method_entry
+from .noise.selection import muted_paths
+from .reference import Inputs
 from .rho_table import RhoTable
+from .sampler import sample
 from .stored import as_tensor, from_tensor, loaded_options, saved_options, traits_of
 
 
@@ -35,19 +40,14 @@ def _option(name: str) -> Any:
 
 
 def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
-    model._estimator.written_back()
+    """Gives the user's model the tensors that `load_state_dict(assign=True)` gave its copy."""
+    estimator = model._estimator
+    for scope in estimator.copy.scopes:
+        original = estimator.net.get_submodule(scope.path)
+        for name, tensor in (*scope.module._parameters.items(), *scope.module._buffers.items()):
+            if isinstance(tensor, Tensor) and getattr(original, name, None) is not tensor:
+                setattr(original, name, tensor)
     model._refresh()
-
-
-_alive: "weakref.WeakSet[Converted]" = weakref.WeakSet()
-
-
-@torch.compiler.assume_constant_result
-def _refresh_before_tracing() -> None:
-    """All of them, since a module cannot be an argument here in torch 2.11."""
-    for model in list(_alive):
-        with contextlib.suppress(ValueError, TypeError):  # its own next call will say
-            model._refresh()
 
 
 class Converted(Switchable):
@@ -76,20 +76,34 @@ class Converted(Switchable):
     def _start(self, net: nn.Module, options: Options) -> None:
         self._warned: set[str] = set()
         self._build(options, net)
-        _alive.add(self)
+        tracing.register(self)
         if _after_loading not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_after_loading)
 
     def _build(self, options: Options, net: nn.Module | None = None) -> None:
+        """Makes the private copies. What has been observed is kept if it still holds."""
+        plans = None
+        if net is None:
+            net, plans = self._estimator.net, self._estimator.plans
+            plans = plans if plans.serves(options) and not self._is_outdated() else None
         with torch.inference_mode(False):
-            estimator = Estimator(self._estimator.net if net is None else net, options)
+            estimator = Estimator(net, options, plans)
+            muted_paths(estimator.copy.modules, options)
+            self._plain = ModelCopy(net, options.outputs)
         self._estimator, self.net = estimator, estimator.copy.root
+        self._snapshot, self._dependencies = (
+            Snapshot(net, has_arrays=False),
+            tracing.ModelDependencies(net),
+        )
         by_scope = [(*s.weight_sites.values(), *s.op_sites.values()) for s in estimator.copy.scopes]
-        self.rho.fit_to([site for sites in by_scope for site in sites], traits_of(estimator.net))
+        self.rho.fit_to([site for sites in by_scope for site in sites], traits_of(net))
+
+    def _is_outdated(self) -> bool:
+        return self._snapshot.differs_beyond_flags()
 
     def _refresh(self) -> Estimator:
-        """Follow the user's model, if an attribute, a layer or a hook of it has changed."""
-        if self._estimator.is_outdated():
+        """Follows the user's model, if an attribute, a layer or a hook of it has changed."""
+        if self._is_outdated():
             self._build(self._estimator.options)
         return self._estimator
 
@@ -105,56 +119,84 @@ class Converted(Switchable):
             self._build(self._estimator.options)
         return self
 
-    def _calibration(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        return self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers, self.rho.terms
+    def _request(self, **fields: Any) -> Request:
+        """The request for a call with this model's options and calibration."""
+        rhos: Any = self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers
+        return Request(self._estimator.options, rhos, self.rho.terms, **fields)
 
-    def _estimate(self, args: tuple, kwargs: dict[str, Any], full: bool = False) -> Any:
-        estimator, inputs = self._refresh(), (args, kwargs)
-        batch_dim = estimator.options.batch_dim
-        if estimator.is_sampled:
-            output, run = estimator.sample(inputs, None, batch_dim if full else None)
+    def _run(self, inputs: Inputs, request: Request) -> Estimate:
+        estimator = self._estimator
+        if method_entry(request.options.method).is_sampled:
+            estimate = sample(estimator, inputs, request)
         else:
-            reading = Reading(True, batch_dim) if full else None
-            output, run = estimator.propagate(inputs, *self._calibration(), reading=reading)
-        self._warn_about(estimator, run)
-        return output
+            estimate = estimator.propagate(inputs, request)
+        self._warn_about(estimate, request.options.method)
+        return estimate
+
+    def _estimate(self, args: tuple, kwargs: dict[str, Any], is_covariance: bool = False) -> Any:
+        self._refresh()
+        return self._run((args, kwargs), self._request(is_covariance=is_covariance)).output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_compiling = torch.compiler.is_compiling()
+        if not self._propagation_on:
+            return self._plainly(args, kwargs)
+        if not torch.compiler.is_compiling():
+            return self._estimate(args, kwargs)
+        if method_entry(self._traced_method()).exports:
+            return self._traced((args, kwargs))
+        if is_exporting():
+            raise RuntimeError(f'the {self.method} method cannot be exported; use method="forward"')
+        return uncompiled(Converted._estimate)(self, args, kwargs)
+
+    def _plainly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            self._traced_method()
+            return self._plain(*args, **kwargs)
+        estimator = self._refresh()
+        if any(map(is_scripted, estimator.copy.modules.values())):  # its weights would go stale
+            return ModelCopy(estimator.net, estimator.options.outputs, with_own_scripts)(
+                *args, **kwargs
+            )
+        return self._plain(*args, **kwargs)
+
+    def _traced_method(self) -> str:
+        """The method, once the model is known to be up to date for a compiler or an export."""
         if torch.compiler.is_dynamo_compiling():
-            _refresh_before_tracing()
+            tracing.refresh(id(self))
             if not is_exporting():
-                self._estimator.depend_on_the_model()
-        elif is_compiling and self._estimator.is_outdated():
+                self._dependencies.read()
+        elif self._is_outdated():
             raise RuntimeError(
                 "the model has changed: call the converted one once before exporting"
             )
-        if not self._propagation_on:
-            estimator = self._estimator if is_compiling else self._refresh()
-            # A copy of TorchScript has its own weights, which would go stale.
-            plain = plain_copy(estimator.net) if estimator.has_scripts else estimator.plain
-            output, select = plain(*args, **kwargs), estimator.options.outputs
-            return output if select is None else select(output)
-        if not is_compiling:
-            return self._estimate(args, kwargs)
-        if self._estimator.options.method != "forward":
+        return self._estimator.options.method
+
+    def _traced(self, inputs: Inputs) -> Any:
+        plan = tracing.plan_for(self, inputs)
+        if plan.written or (plan.changes_arguments and not is_flat(inputs)):
             if is_exporting():
                 raise RuntimeError(
-                    f'the {self.method} method cannot be exported; use method="forward"'
+                    "the model writes to its own tensors or to an object that it is given, which "
+                    "only eager mode can undo, so it cannot be exported"
                 )
-            return uncompiled(Converted._estimate)(self, args, kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            prepare_dynamo()
+            return uncompiled(Converted._estimate)(self, *inputs)
+        if refusal := plan.state_refusal or plan.one_pass_refusal:
+            raise RuntimeError(refusal.args[0])
         # A compiled model reads ρ as data. An exported one has it fixed, and no product for a 0.
-        rhos = self.rho.numbers if is_exporting() else self.rho.tensors
-        return self._estimator.propagate((args, kwargs), rhos, self.rho.terms)[0]
+        rhos: Any = self.rho.numbers if is_exporting() else self.rho.tensors
+        request = Request(self._estimator.options, rhos, self.rho.terms)
+        inputs = map_leaves(cloned, inputs) if plan.changes_arguments else inputs
+        output = self._estimator.run_copy(plan, inputs, request).output
+        if plan.writes_attributes:
+            self._estimator.copy.set_flags()
+        return output
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
         """For each output, the (rows, K, K) covariance of each row's K flattened values.
 
         The forward method gives the last affine map's, and only for outputs of (rows, K).
         """
-        return self._estimate(args, kwargs, full=True)
+        return self._estimate(args, kwargs, is_covariance=True)
 
     def classify(self, *args: Any, class_dim: int | None = -1, **kwargs: Any) -> Classification:
         """Probabilities, entropy and mutual information, from one run of a model of logits.
@@ -164,21 +206,24 @@ class Converted(Switchable):
         """
         if torch.compiler.is_compiling():
             return uncompiled(Converted.classify)(self, *args, class_dim=class_dim, **kwargs)
-        estimator = self._refresh()
-        result, run = classify(estimator, (args, kwargs), self._calibration(), class_dim)
-        self._warn_about(estimator, run)
-        return result
+        self._refresh()
+        return classify(self._run, (args, kwargs), self._request(), class_dim)
 
-    def _warn_about(self, estimator: Estimator, run: Any) -> None:
-        found = {**estimator.warnings, **(run.warnings if run else {})}
-        if run is not None and not (
-            run.sources or estimator.gaussians or estimator.plan.random_functions
-        ):
+    def _warn_about(self, estimate: Estimate, method: str) -> None:
+        """Gives each warning once."""
+        _, plan, run = estimate
+        is_sampled = method_entry(method).is_sampled
+        found = {
+            text: text
+            for text in (plan.sampling_warnings if is_sampled else plan.one_pass_warnings)
+        }
+        found |= run.warnings if run else {}
+        if run and not (run.sources or run.copy.gaussians or plan.random_functions):
             found["certain"] = (
                 "nothing in the model is random, so every variance is zero. It needs dropout with "
                 "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
             )
-        if estimator.options.method == "forward" and "shared" not in self._warned:
+        if run and method == "forward" and "shared" not in self._warned:
             shared = next((source for source in run.sources if source.is_shared), None)
             if shared and not (self.rho.default or self.rho.is_fitted or self.report):
                 found["shared"] = (
@@ -198,6 +243,7 @@ class Converted(Switchable):
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_modules": {**self._modules, "net": None}}
         estimator = state.pop("_estimator")
+        del state["_plain"], state["_snapshot"], state["_dependencies"], state["forward"]
         fields = {f.name: getattr(estimator.options, f.name) for f in dataclasses.fields(Options)}
         return {**state, "_source": estimator.net, "_options": fields}
 
@@ -240,7 +286,7 @@ class Converted(Switchable):
             if "options" not in saved:
                 return estimator.options, False
             options, had_outputs = loaded_options(saved, estimator.options, estimator.net)
-            Estimator(estimator.net, options)
+            muted_paths(Estimator(estimator.net, options).copy.modules, options)
         except (ValueError, TypeError) as cause:
             raise RuntimeError(
                 f"cannot load this state, and nothing has changed: {cause}"
@@ -253,7 +299,7 @@ class Converted(Switchable):
         """As torch's, except that a state that is refused changes nothing."""
         self._options_in(state_dict, "")
         trial = nn.Module()
-        trial.net, trial.rho = hollow_copy(self._estimator.net), self.rho.blank()
+        trial.net, trial.rho = ModelCopy(self._estimator.net, None, hollow).root, self.rho.blank()
         rest: Any = OrderedDict((k, v) for k, v in state_dict.items() if not _is_option(k))
         rest._metadata = getattr(state_dict, "_metadata", None)
         with warnings.catch_warnings():

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .._options import Probit
-from .noise.parameters import checked_weight_var
-from .options import Options
+from .core.options import Options
+from .weight_var import checked_weight_var
 
-_RATE = re.compile(r"^(p|alpha|sigma)$|drop")
+_RATE = re.compile(r"^(p|alpha|sigma)$|drop")  # part of format 2; it finds no noise
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -25,17 +25,14 @@ def from_tensor(tensor: Tensor) -> Any:
     return json.loads(bytes(tensor.to(torch.uint8).tolist()))
 
 
-def rates_of(module: nn.Module) -> dict[str, float]:
-    return {k: v for k, v in vars(module).items() if type(v) in (int, float) and _RATE.search(k)}
-
-
 def traits_of(net: nn.Module) -> dict[str, Any]:
     """What a calibration is fitted to, short of the weights' values: shapes and noise rates."""
     traits: dict[str, Any] = {
         name: list(p.shape) for name, p in net.named_parameters() if not nn.parameter.is_lazy(p)
     }
     for path, module in net.named_modules():
-        traits |= {f"{path}:{name}": rate for name, rate in rates_of(module).items()}
+        numbers = {k: v for k, v in vars(module).items() if type(v) in (int, float)}
+        traits |= {f"{path}:{name}": rate for name, rate in numbers.items() if _RATE.search(name)}
     return traits
 
 

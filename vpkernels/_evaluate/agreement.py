@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._convert.intercept.structure import leaves
+from .._convert.core.structure import leaves
 from .._moments import Moments, widen
 from .report import Agreement
-from .std_error import log_std_ratio, variance_floor
+from .std_error import log_std_ratio, variance_floor, without_masked
 
 
 class Halves(NamedTuple):
@@ -31,7 +31,7 @@ def agreement(pairs: Sequence[tuple[Moments, Halves]]) -> Agreement:
     ratios, noises, shifts, count = [], [], [], 2
     for ours, halves in pairs:
         reference, count = pooled(halves), sum(halves.counts)
-        floor = variance_floor(reference.var)
+        ours, floor = without_masked(ours, reference), variance_floor(reference.var)
         noisy = (ours.var > 0) | (reference.var != 0)
         gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
         ratios.append(log_std_ratio(ours.var, reference.var, floor)[noisy])

@@ -12,24 +12,24 @@ from torch import nn
 
 from .._convert.choice import Candidate, Choice
 from .._convert.convert import convert
-from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.copying.model import ModelCopy, with_own_scripts
+from .._convert.copying.objects import cloned, deep_copy
+from .._convert.core.errors import NeedsCalibration, Refusal
+from .._convert.core.structure import map_leaves, moments_in
+from .._convert.methods.table import METHODS
 from .._convert.model import Converted
-from .._convert.noise.draws import copied
-from .._convert.private_copy import plain_copy
 from .._moments import Moments
 from .._seeding import seeded
+from .adapter import ModelAdapter
 from .agreement import Halves, agreement, seconds_of, seconds_once
 from .calibrate import MOST_BATCHES, fit_and_store
 from .examples import Example, bar, read_batches, require_data, sampled, split
 from .fit_channels import try_once
-from .monte_carlo import Reference
+from .monte_carlo import ReferenceSampler
 from .report import Agreement
-from .subject import Subject
 
-_REFUSALS = NotImplementedError, ValueError, TypeError, RuntimeError
 _CHOSEN_HERE = ("method", "samples", "rho")
 _MOST_SAMPLES = 10000
-_ADJOINT_PASSES = 0.5  # the least that it takes for each output, in plain passes after the noise
 _HOPELESS = 10  # times the best candidate's seconds
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
 _NAMES = {"site": "forward, calibrated per site", "channel": "forward, calibrated per channel"}
@@ -49,7 +49,8 @@ class Search:
         self.start, self.seconds, self.progress = time.perf_counter(), seconds, progress
         self.net, self.options = sampler._estimator.net, sampler._estimator.options
         self.kept, held = split(examples)
-        self.reference, self.tried = Reference(sampler), dict[str, tuple[Candidate, Any]]()
+        self.reference, self.tried = ReferenceSampler(sampler), dict[str, tuple[Candidate, Any]]()
+        self.needs_calibration = False
         self.held: list[tuple[Example, list[Halves]]] = []
         # With these the reference's own error is about half of the tolerance.
         self.samples = 2 * min(max(round(1 / tolerance**2), 24), _MOST_SAMPLES)
@@ -67,7 +68,10 @@ class Search:
         rows = [y.mean.movedim(self.options.batch_dim, 0) for y in both[0] if y.mean.dim() > 1]
         self.width = sum(y.shape[1:].numel() for y in rows)
         means = map_leaves(lambda x: x.mean if isinstance(x, Moments) else x, held[0].inputs)
-        plain, (args, kwargs) = plain_copy(self.net), copied(means)
+        plain, (args, kwargs) = (
+            ModelCopy(self.net, None, with_own_scripts),
+            deep_copy(means, cloned),
+        )
         self.plain_seconds = seconds_of(lambda: plain(*args, **kwargs))
 
     def _spent(self) -> float:
@@ -79,12 +83,12 @@ class Search:
     def _agreement(self, model: Converted, held: list[tuple[Example, list[Halves]]]) -> Agreement:
         pairs: list[tuple[Moments, Halves]] = []
         for example, halves in held:
-            outputs = moments_in(model._estimate(*copied(example.inputs)))
+            outputs = moments_in(model._estimate(*example.inputs))
             pairs += zip(map(example.counted, outputs), halves, strict=True)
         return agreement(pairs)
 
     def _measured(self, name: str, model: Converted, found: Agreement) -> Candidate:
-        seconds = seconds_of(Subject(model).timed_call(*self.held[0][0].inputs))
+        seconds = seconds_of(ModelAdapter(model).timed_call(*self.held[0][0].inputs))
         errors = found.std_error, found.mean_error
         verdict = "too far" if all(map(math.isfinite, errors)) else "its moments are not finite"
         return Candidate(name, verdict, *errors, found.equivalent_samples, seconds)
@@ -97,7 +101,7 @@ class Search:
             began, found = time.perf_counter(), self._agreement(model, self.held[:1])
             took, limit = time.perf_counter() - began, 2 + _HOPELESS * rival_seconds
             if took > limit:  # it may only have been checking the model and compiling kernels
-                again = seconds_once(Subject(model).timed_call(*self.held[0][0].inputs))
+                again = seconds_once(ModelAdapter(model).timed_call(*self.held[0][0].inputs))
                 self.start += max(took - again, 0.0)  # warming up is outside the budget
                 took = again
             if took > limit:  # it is not worth waiting for the rest
@@ -106,14 +110,15 @@ class Search:
             else:
                 found = self._agreement(model, self.held) if len(self.held) > 1 else found
                 self.tried[name] = self._measured(name, model, found), model
-        except _REFUSALS as cause:
+        except Refusal as cause:
+            self.needs_calibration |= isinstance(cause, NeedsCalibration)
             self.tried[name] = Candidate(name, f"refused: {cause}"), None
 
     def _scatter(self, count: int, held: list[tuple[Example, list[Halves]]]) -> Agreement:
         """The errors of more samples than the reference has, from two runs of them."""
         model, pairs = self._converted(method="sampling", samples=count, seed=None), []
         for example, _ in held:
-            runs = [moments_in(model._estimate(*copied(example.inputs))) for _ in range(2)]
+            runs = [moments_in(model._estimate(*example.inputs)) for _ in range(2)]
             for a, b in zip(*[map(example.counted, run) for run in runs], strict=True):
                 pairs.append((a, Halves((a, b), (count, count))))
         of_both = agreement(pairs)[-1]
@@ -141,7 +146,7 @@ class Search:
 
     def _calibrated(self, per: str) -> Converted:
         model, left = self._converted(method="forward"), self.seconds - self._spent()
-        try_once(Subject(model), self.kept, per)
+        try_once(ModelAdapter(model), self.kept, per)
         if self.kept and not self.kept[0].samples:
             self.kept = sampled(self.reference, self.kept, None, left / 3, self.progress)
         # A fit per site takes 40 passes over its batches, and should leave time for the other.
@@ -150,7 +155,7 @@ class Search:
         most = min(max(int(left / 4 / max(cost, 1e-9)), 1), MOST_BATCHES["site"] // 2)
         examples = self.kept[:most] if per == "site" else self.kept
         with torch.enable_grad():
-            fit_and_store(Subject(model), examples, per, max(0.85 * left, 1.0), self.progress)
+            fit_and_store(ModelAdapter(model), examples, per, max(0.85 * left, 1.0), self.progress)
         return model
 
     def choose(self, tolerance: float) -> Converted:
@@ -181,10 +186,13 @@ class Search:
         consider(
             "adjoint",
             lambda: self._converted(method="adjoint"),
-            floor + _ADJOINT_PASSES * self.width * min(per_sample, self.plain_seconds),
+            floor
+            + METHODS["adjoint"].passes_per_output
+            * self.width
+            * min(per_sample, self.plain_seconds),
         )
         for per, name in _NAMES.items():
-            if forward.seconds is None and (per == "site" or "attention" not in forward.verdict):
+            if forward.seconds is None and (per == "site" or not self.needs_calibration):
                 shown.append(Candidate(name, "skipped: refused like the forward method"))
             else:
                 consider(name, lambda per=per: self._calibrated(per), floor / _WORTH_A_FIT)  # type: ignore[misc]
@@ -233,7 +241,12 @@ def auto(
         raise TypeError(f"auto chooses {taken[0]} itself; use vp.convert to set it")
     sampler = convert(net, method="sampling", seed=seed, **options)
     other = None if seed is None else seed + 1_000_003  # or the reference would repeat its draws
-    with torch.inference_mode(False), torch.no_grad(), seeded(other), warnings.catch_warnings():
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        seeded(other, only_torch=True),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", UserWarning)  # the chosen model's come at its next call
         parsed = read_batches(batches, unpack, max_batches, progress, "reading")
         examples = [Example(batch.inputs) for batch in parsed]

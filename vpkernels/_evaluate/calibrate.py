@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from .. import functional as vf
 from .. import scores
-from .._convert.intercept.structure import moments_in
-from .._convert.options import check_samples
+from .._convert.core.errors import NeedsCalibration
+from .._convert.core.options import check_samples
+from .._convert.core.structure import moments_in
 from .._moments import Moments, widen
 from .._seeding import seeded
 from ..functional._checks import non_negative
+from .adapter import Fit, ModelAdapter
 from .examples import Batch, Example, mean_loss, read_batches, require_data, sampled, split, summed
 from .fit_channels import fit_channels, try_once
 from .fit_sites import fit_sites
-from .monte_carlo import Reference
-from .subject import Fit, Subject
+from .monte_carlo import ReferenceSampler
 
 _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i in range(1, 21)])
 _MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
@@ -61,14 +62,16 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
 
 
 @torch.no_grad()
-def _fit_likelihood(subject: Subject, batches: Iterator[Batch], noise_var: float | None) -> float:
-    sites, count = subject.fit().rhos, 0
+def _fit_likelihood(
+    adapter: ModelAdapter, batches: Iterator[Batch], noise_var: float | None
+) -> float:
+    sites, count = adapter.fit().rhos, 0
     totals = torch.zeros(len(_CANDIDATES), dtype=torch.float64, device="cpu")
     for batch in batches:
         count += 1
         for index, rho in enumerate(_CANDIDATES):
             fit = Fit(dict.fromkeys(sites, float(rho)), {})
-            outputs = moments_in(subject.run(*batch.inputs, fit))
+            outputs = moments_in(adapter.run(*batch.inputs, fit))
             if not outputs:
                 raise ValueError("the model has no floating-point output")
             totals[index] += _log_likelihood(outputs[0], batch.target, noise_var)
@@ -80,24 +83,24 @@ def _fit_likelihood(subject: Subject, batches: Iterator[Batch], noise_var: float
 
 
 def fit_and_store(
-    subject: Subject, examples: list[Example], per: str, seconds: float, progress: bool
+    adapter: ModelAdapter, examples: list[Example], per: str, seconds: float, progress: bool
 ) -> None:
     """The new calibration replaces the present one only if it is better."""
     if per == "site":
-        fit, judges = fit_sites(subject, examples, progress), examples
+        fit, judges = fit_sites(adapter, examples, progress), examples
     else:
-        fit, judges = fit_channels(subject, examples, seconds, progress), split(examples)[1]
-    present = subject.fit()
-    after = mean_loss(subject, Fit({**present.rhos, **fit.rhos}, fit.terms), judges)
+        fit, judges = fit_channels(adapter, examples, seconds, progress), split(examples)[1]
+    present = adapter.fit()
+    after = mean_loss(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), judges)
     if after == math.inf:
         raise ValueError("the model's variances are not finite on these batches")
     try:
-        before = mean_loss(subject, present, judges)
-    except NotImplementedError:  # attention
+        before = mean_loss(adapter, present, judges)
+    except NeedsCalibration:
         before = math.inf
     if after <= before:
         used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
-        subject.store(Fit(used, fit.terms))
+        adapter.store(Fit(used, fit.terms))
 
 
 def calibrate(
@@ -137,16 +140,16 @@ def calibrate(
         seed: Makes the result repeatable, unless `seconds` binds, and spares the global generator.
         progress: Whether to show progress bars.
     """
-    subject, start = Subject(model), time.perf_counter()
+    adapter, start = ModelAdapter(model), time.perf_counter()
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
     if per not in MOST_BATCHES:
         raise ValueError(f'per must be "site" or "channel", got {per!r}')
     if per == "channel" and objective == "likelihood":
         raise ValueError('objective="likelihood" chooses one ρ, so it cannot be per="channel"')
-    if subject.method != "forward":
+    if adapter.method != "forward":
         raise ValueError(
-            f"the {subject.method} method keeps correlations itself and needs no calibration"
+            f"the {adapter.method} method keeps correlations itself and needs no calibration"
         )
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, got {seconds!r}")
@@ -156,14 +159,16 @@ def calibrate(
     if noise_var is not None:
         noise_var = non_negative(float(noise_var), "noise_var")
     most = MOST_BATCHES[per] if max_batches == "auto" else max_batches
-    with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
+    with torch.inference_mode(False), torch.enable_grad(), seeded(seed, only_torch=True):
         parsed = read_batches(batches, unpack, most, progress, "calibrating")
         if objective == "likelihood":
-            subject.store(Fit({}, {}), default=_fit_likelihood(subject, parsed, noise_var))
+            adapter.store(Fit({}, {}), default=_fit_likelihood(adapter, parsed, noise_var))
             return
         examples = [Example(batch.inputs) for batch in parsed]
         require_data(len(examples))
-        try_once(subject, examples, per)
-        examples = sampled(Reference(subject.model), examples, samples, seconds / 3, progress)
+        try_once(adapter, examples, per)
+        examples = sampled(
+            ReferenceSampler(adapter.model), examples, samples, seconds / 3, progress
+        )
         left = max(seconds - (time.perf_counter() - start), seconds / 4)
-        fit_and_store(subject, examples, per, left, progress)
+        fit_and_store(adapter, examples, per, left, progress)

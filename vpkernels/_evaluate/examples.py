@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from .._convert.intercept.structure import map_leaves, moments_in
+from .._convert.core.structure import map_leaves, moments_in
+from .._convert.reference import Inputs
 from .._moments import Moments, widen
-from .monte_carlo import Inputs, Reference, as_call
-from .std_error import log_std_ratio, variance_floor
-from .subject import Fit, Subject
+from .adapter import Fit, ModelAdapter
+from .monte_carlo import ReferenceSampler, as_call
+from .std_error import log_std_ratio, variance_floor, without_masked
 
 _HELD_SHARE = 5  # one part in this many
 _MEAN_WEIGHT = 2
@@ -24,6 +25,8 @@ _LEAST_SAMPLES, _ENOUGH_VALUES = 12, 1 << 21  # the latter for one batch, over i
 
 
 class Batch(NamedTuple):
+    """One item of the user's iterable, taken apart."""
+
     inputs: Inputs
     target: Any  # labels, if it came with any
 
@@ -88,6 +91,8 @@ def require_data(count: int) -> None:
 
 
 class Example(NamedTuple):
+    """A batch's inputs, with the sampled moments of its outputs once they have been drawn."""
+
     inputs: Inputs
     sampled: Sequence[Moments] = ()
     samples: int = 0
@@ -99,7 +104,7 @@ class Example(NamedTuple):
 
 
 def sampled(
-    reference: Reference,
+    reference: ReferenceSampler,
     examples: list[Example],
     samples: int | None,
     seconds: float,
@@ -141,13 +146,13 @@ def _log_std_bias(samples: int) -> float:
     return float(half.digamma() - half.log()) / 2
 
 
-def losses(subject: Subject, fit: Fit, example: Example) -> Tensor:
+def losses(adapter: ModelAdapter, fit: Fit, example: Example) -> Tensor:
     """For each output value: log(std / sampled std)² + 2 (the mean's error in stds)²."""
-    parts, outputs = [], moments_in(subject.run(*example.inputs, fit))
+    parts, outputs = [], moments_in(adapter.run(*example.inputs, fit))
     if not outputs:
         raise ValueError("the model has no floating-point output")
     for ours, sampled in zip(outputs, example.sampled, strict=True):
-        floor = variance_floor(sampled.var)
+        ours, floor = without_masked(ours, sampled), variance_floor(sampled.var)
         ours, sampled = example.counted(ours), example.counted(sampled)
         is_noisy = sampled.var > floor
         ratio = log_std_ratio(ours.var, sampled.var, floor)
@@ -160,11 +165,11 @@ def losses(subject: Subject, fit: Fit, example: Example) -> Tensor:
 
 
 @torch.no_grad()
-def mean_loss(subject: Subject, fit: Fit, examples: list[Example]) -> float:
+def mean_loss(adapter: ModelAdapter, fit: Fit, examples: list[Example]) -> float:
     """Over all ranks. Infinite if it is not finite."""
     totals = torch.zeros(2, dtype=torch.float64, device="cpu")
     for example in examples:
-        found = losses(subject, fit, example)
+        found = losses(adapter, fit, example)
         totals += totals.new_tensor([found.sum().item(), len(found)])
     total, count = summed(totals).tolist()
     return total / max(count, 1) if math.isfinite(total) else math.inf

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
 from .._backends.reference.affine import std_of
-from .._convert.intercept.structure import moments_in
+from .._convert.core.structure import moments_in
 from .._moments import Moments, widen
 from ..functional._channels import Step, Terms
+from .adapter import Fit, ModelAdapter
 from .examples import Example, bar, from_every_rank, losses, mean_loss, split, summed
-from .subject import Fit, Subject
 
 _HIDDEN = 32
 _LEAST_POSITIONS = 8 * _HIDDEN  # on fewer, a readout would learn the samples' noise
@@ -113,17 +113,17 @@ class _Sites(Mapping[str, _Site]):
         return max(len(self.made), 1)
 
 
-def try_once(subject: Subject, examples: list[Example], per: str) -> None:
+def try_once(adapter: ModelAdapter, examples: list[Example], per: str) -> None:
     """So that a model which will be refused is not sampled first."""
     for example in examples[:1]:
-        subject.run(*example.inputs, Fit(subject.fit().rhos, _Sites() if per == "channel" else {}))
+        adapter.run(*example.inputs, Fit(adapter.fit().rhos, _Sites() if per == "channel" else {}))
 
 
-def _discover(subject: Subject, examples: list[Example]) -> dict[str, _Site]:
+def _discover(adapter: ModelAdapter, examples: list[Example]) -> dict[str, _Site]:
     """The sites on the examples' paths. Those that feed an output directly get a readout."""
-    sites, rhos = _Sites(), dict.fromkeys(subject.fit().rhos, 0.0)
+    sites, rhos = _Sites(), dict.fromkeys(adapter.fit().rhos, 0.0)
     for example in examples[:: max(len(examples) // 4, 1)]:
-        outputs = moments_in(subject.run(*example.inputs, Fit(rhos, sites)))
+        outputs = moments_in(adapter.run(*example.inputs, Fit(rhos, sites)))
         total: Any = sum(y.var.sum() for y in outputs if y.var.requires_grad)
         if isinstance(total, Tensor):
             total.backward()
@@ -138,10 +138,12 @@ def _discover(subject: Subject, examples: list[Example]) -> dict[str, _Site]:
     return merged
 
 
-def fit_channels(subject: Subject, examples: list[Example], seconds: float, progress: bool) -> Fit:
+def fit_channels(
+    adapter: ModelAdapter, examples: list[Example], seconds: float, progress: bool
+) -> Fit:
     """The best calibration on the held-out rows, of those met on the way."""
     start, (kept, held) = time.perf_counter(), split(examples)
-    sites, every_rho = _discover(subject, examples), subject.fit().rhos
+    sites, every_rho = _discover(adapter, examples), adapter.fit().rhos
     logits = torch.full((len(every_rho),), math.log(_FIRST_RHO), dtype=torch.float64, device="cpu")
     parameters = [raw.requires_grad_() for site in sites.values() for raw in site.raw.values()]
     parameters.append(logits.requires_grad_())
@@ -154,7 +156,7 @@ def fit_channels(subject: Subject, examples: list[Example], seconds: float, prog
 
     def gradients(step: int) -> None:
         optimiser.zero_grad()
-        loss = losses(subject, fit(), kept[order[step % len(kept)]]) if kept else torch.zeros(0)
+        loss = losses(adapter, fit(), kept[order[step % len(kept)]]) if kept else torch.zeros(0)
         if loss.requires_grad:
             loss.mean().backward(inputs=parameters)
         flat = [(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
@@ -181,7 +183,7 @@ def fit_channels(subject: Subject, examples: list[Example], seconds: float, prog
                 with torch.no_grad():
                     rhos, terms = fit()
                     now = Fit({site: float(rho) for site, rho in rhos.items()}, terms)
-                loss = mean_loss(subject, now, held)
+                loss = mean_loss(adapter, now, held)
                 skip = _SKIP * (loss > _PLATEAU * least and done < 0.5)
                 skipped, checks = skipped + skip, int((done + skip) * _CHECKS)
                 if loss <= least:

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from .adapter import Fit, ModelAdapter
 from .examples import Example, bar, losses, summed
-from .subject import Fit, Subject
 
 _STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
 _ITERATIONS = 30
 
 
-def fit_sites(subject: Subject, examples: list[Example], progress: bool) -> Fit:
-    present = subject.fit().rhos
+def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) -> Fit:
+    present = adapter.fit().rhos
 
     def objective(sites: list[str], rhos: Tensor, gradient: bool) -> tuple[float, Tensor]:
         totals = torch.zeros(2 + len(sites), dtype=torch.float64, device="cpu")
@@ -21,7 +21,7 @@ def fit_sites(subject: Subject, examples: list[Example], progress: bool) -> Fit:
             values = [rho.clone().requires_grad_(gradient) for rho in rhos.detach()]
             fit = Fit({**present, **dict(zip(sites, values, strict=True))}, {})
             for example in examples:
-                errors = losses(subject, fit, example)
+                errors = losses(adapter, fit, example)
                 totals[:2] += totals.new_tensor([errors.sum().item(), len(errors)])
                 if errors.requires_grad and values:
                     grads = torch.autograd.grad(

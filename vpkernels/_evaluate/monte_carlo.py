@@ -2,28 +2,28 @@
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._convert.copying.model import unwrapped
+from .._convert.core.method import Request
+from .._convert.core.options import Options, make_options
+from .._convert.core.structure import moments_in
 from .._convert.estimator import Estimator
-from .._convert.intercept.structure import moments_in
-from .._convert.methods.sampling.loop import looped
-from .._convert.methods.sampling.method import Sampling
 from .._convert.methods.sampling.statistics import RunningMoments
 from .._convert.model import Converted
-from .._convert.noise.draws import Drawer
-from .._convert.noise.parameters import checked_weight_var
-from .._convert.options import check_samples, make_options
-from .._convert.private_copy import unwrapped
+from .._convert.noise.plan import Plan
+from .._convert.reference import Inputs
+from .._convert.sampler import looped, sample
+from .._convert.weight_var import checked_weight_var
 from .._moments import widen
-from .._seeding import seeded
+from .._seeding import Generators
 
 _WITNESSES = 12  # samples of the plain loop that the batched ones must agree with
-
-Inputs = tuple[tuple, dict[str, Any]]
 
 
 def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
@@ -31,31 +31,27 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     return args if type(args) is tuple else (args,), dict(kwargs or {})
 
 
-class Reference:
-    """Independent samples of the noise that the model's own train() gives."""
+def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator:
+    """A sampler of the model. That of a converted model has its options, and shares its plans."""
+    if isinstance(net := unwrapped(model), Converted):
+        own = net._refresh()
+        return Estimator(own.net, dataclasses.replace(own.options, method="sampling"), own.plans)
+    return Estimator(net, options or Options(method="sampling"))
 
-    def __init__(
-        self,
-        model: nn.Module,
-        training: Mapping[str, bool] | None = None,
-        weight_var: Mapping[str, Tensor] | None = None,
-        noise: Sequence[str] | None = None,
-    ) -> None:
-        net = unwrapped(model)
-        if isinstance(net, Converted):
-            if training or weight_var or noise is not None:
-                raise ValueError("a converted model has its own training, weight_var and noise")
-            options = net._estimator.options
-            net = net._estimator.net
-        else:
-            options = make_options(checked_weight_var(net, weight_var), training, noise)
-        self.estimator = Estimator(net, dataclasses.replace(options, method="sampling"))
+
+class ReferenceSampler:
+    """Independent samples of the reference. They are batched once the loop has confirmed that."""
+
+    def __init__(self, model: nn.Module, seed: int | None = None) -> None:
+        self.estimator = _estimator_of(model)
+        # Apart from the seed itself, which the model that is being judged may have too.
+        self.seeds = None if seed is None else Generators(seed + 1_000_003)
         self.agrees: bool | None = None
 
-    def drawer(self, inputs: Inputs) -> Drawer:
-        estimator = self.estimator
-        estimator.checked(inputs, lambda: (None, None))
-        return Drawer(estimator.net, estimator.copy.plan, estimator.options)
+    def _request(self, samples: int, **fields: Any) -> Request:
+        seed = None if self.seeds is None else self.seeds.key()
+        options = dataclasses.replace(self.estimator.options, samples=samples, seed=seed)
+        return Request(options, **fields)
 
     def moments(
         self,
@@ -65,47 +61,46 @@ class Reference:
         is_stratified: bool = False,
     ) -> Any:
         """The output's moments, and by module path those of what `watch` makes of its output."""
-        drawer, watched = self.drawer(inputs), {}
+        estimator, watched = self.estimator, {}
+        plan = estimator.plans.plan_for(inputs)
 
         def observe(path: str, output: Any) -> None:
             if watch is not None and (value := watch(path, output)) is not None:
                 watched[path] = value
 
-        if self.agrees is not False:
-            method, observer = Sampling(samples, None, is_stratified), watch and observe
-            found = self.estimator.batched(inputs, method, observer, lambda y: (y, watched))
-            self.agrees = bool(found) and (self.agrees or _agrees(found[0][0], drawer, inputs))  # type: ignore[index]
-            if found and self.agrees:
-                return found[0]
+        if self.agrees is not False and not plan.needs_loop:
+            fields = {"observer": watch and observe, "is_stratified": is_stratified}
+            request = self._request(samples, then=lambda y: (y, dict(watched)), **fields)
+            output, plan, run = sample(estimator, inputs, request)
+            self.agrees = run is not None and (self.agrees or self._agrees(output[0], plan, inputs))
+            if self.agrees:
+                return output
         totals: dict[str, RunningMoments] = collections.defaultdict(RunningMoments)
 
-        def draw(_: int) -> Any:
-            watched.clear()
-            output = drawer.draw(*inputs)
-            for path, value in watched.items():
+        def add_watched(output: Any) -> Any:
+            while watched:
+                path, value = watched.popitem()
                 totals[path].add(value[None])
             return output
 
-        drawer.observer = observe
-        output = looped(draw, samples)
+        watched.clear()
+        request = self._request(samples, then=add_watched, observer=observe)
+        output = looped(estimator, plan, inputs, request)
         return output, {path: t.moments() for path, t in totals.items() if t.count == samples}
 
-
-def _agrees(output: Any, drawer: Drawer, inputs: Inputs) -> bool:
-    """Whether a few samples of the loop have about the batched mean and variance."""
-    batched, witness = (
-        moments_in(output),
-        moments_in(looped(lambda _: drawer.draw(*inputs), _WITNESSES)),
-    )
-    if [y.shape for y in witness] != [y.shape for y in batched]:
-        return False
-    expected = spread = gap = 0.0
-    for ours, plain in zip(batched, witness, strict=True):
-        scale = ours.var + ours.var.nanmean() + torch.finfo(ours.var.dtype).tiny
-        parts = ours.var, plain.var, (widen(plain.mean) - ours.mean).square()
-        sums = [(part / scale).nansum().item() for part in parts]
-        expected, spread, gap = expected + sums[0], spread + sums[1], gap + sums[2]
-    return 0.6 * expected <= spread <= 1.7 * expected and gap <= 0.5 * expected
+    def _agrees(self, output: Any, plan: Plan, inputs: Inputs) -> bool:
+        """Whether a few samples of the loop have about the batched mean and variance."""
+        batched = moments_in(output)
+        witness = moments_in(looped(self.estimator, plan, inputs, self._request(_WITNESSES)))
+        if [y.shape for y in witness] != [y.shape for y in batched]:
+            return False
+        expected = spread = gap = 0.0
+        for ours, plain in zip(batched, witness, strict=True):
+            scale = ours.var + ours.var.nanmean() + torch.finfo(ours.var.dtype).tiny
+            parts = ours.var, plain.var, (widen(plain.mean) - ours.mean).square()
+            sums = [(part / scale).nansum().item() for part in parts]
+            expected, spread, gap = expected + sums[0], spread + sums[1], gap + sums[2]
+        return 0.6 * expected <= spread <= 1.7 * expected and gap <= 0.5 * expected
 
 
 def monte_carlo(
@@ -123,7 +118,7 @@ def monte_carlo(
 
     A plain loop of independent draws: `vp.convert(net, method="sampling")` is faster. Noise is on
     as in training, all else is as in evaluation, and `net` is left as it is. Outputs that are not
-    floating-point are those of the last sample.
+    floating-point are those of the model without noise.
 
     Args:
         net: Any model, or a converted one.
@@ -133,8 +128,15 @@ def monte_carlo(
         seed: Makes the result repeatable, and spares the global generator.
         training, weight_var, noise: As for `convert`.
     """
-    check_samples(samples)
-    inputs = as_call(args, kwargs)
-    drawer = Reference(net, training, weight_var, noise).drawer(inputs)
-    with seeded(seed, is_global=drawer.copy.plan.needs_loop):
-        return looped(lambda _: drawer.draw(*inputs), samples)
+    net, inputs = unwrapped(net), as_call(args, kwargs)
+    if isinstance(net, Converted) and (training or weight_var or noise is not None):
+        raise ValueError("a converted model has its own training, weight_var and noise")
+    given = make_options(checked_weight_var(net, weight_var), training, noise, method="sampling")
+    estimator = _estimator_of(net, given)
+    options = dataclasses.replace(estimator.options, samples=samples, seed=seed)
+    plan = estimator.plans.plan_for(inputs)
+    if plan.state_refusal is not None:
+        raise plan.state_refusal
+    for message in plan.sampling_warnings:
+        warnings.warn(message, stacklevel=2)
+    return looped(estimator, plan, inputs, Request(options))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._convert.classify import Classification
-from .._convert.intercept.structure import map_leaves
+from .._convert.core.structure import map_leaves
 from .._convert.model import Converted
 from .examples import read_batches
 

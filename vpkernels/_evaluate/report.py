@@ -11,6 +11,8 @@ _SHOWN_MODULES = 24
 
 
 class Agreement(NamedTuple):
+    """How far some moments are from the sampled ones."""
+
     std_error: float  # root mean square of log(std / sampled std), less the reference's noise
     std_ratio: float  # geometric mean of std / sampled std
     mean_error: float  # root mean square distance between the means, in sampled stds

@@ -1,6 +1,6 @@
 """One call of a converted model: the torch function mode that sends uncertain values to rules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +10,15 @@ from torch.overrides import TorchFunctionMode
 from ..._compat import beneath_mode, is_eager, leaving_modes_clean
 from ..._moments import Moments
 from ..._options import Approx
-from ..method import Call, Method, NoRule, Observer
-from ..noise.source import Source
-from ..private_copy import PrivateCopy
-from ..rules.table import Rule, is_random, is_write, module_rules, name_of, rule_of
-from .aliases import Overlay, assign, shares_memory
-from .guard import Guard
-from .scope import Scope, active, describe
-from .structure import leaves, map_leaves
-from .value import (
+from ..copying.guard import WriteGuard
+from ..copying.objects import reachable
+from ..core.aliases import Overlay, assign, shares_memory
+from ..core.errors import Refusal, Unsupported, describe
+from ..core.method import Call, Method, NoRule, Request
+from ..core.scope import Scope, active
+from ..core.source import Source
+from ..core.structure import leaves, map_leaves, withheld_objects
+from ..core.value import (
     DERIVED,
     OUT_OF_SIGHT,
     REBIND,
@@ -28,7 +28,13 @@ from .value import (
     is_plain,
     like_of,
 )
+from ..noise.plan import Plan
+from ..reference import Inputs
+from ..rules.table import Rule, is_random, is_write, module_rules, name_of, rule_of
+from .instrumented import InstrumentedCopy
 from .views import linked, unread_views
+
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 def _uncertain_in(values: Any, found: list[Uncertain]) -> list[Uncertain]:
@@ -44,33 +50,33 @@ def _trackable(value: Any) -> Any:
     return value.clone() if is_plain(value) and value.is_inference() else value
 
 
+def _holds_uncertain(value: Any) -> bool:
+    return any(isinstance(part, Uncertain) for part in reachable(value))
+
+
 class Run(TorchFunctionMode):
+    """One call of the instrumented copy. It is the `Context` of the method that it is given."""
+
     def __init__(
-        self, copy: PrivateCopy, method: Method, approx: Approx, observer: Observer | None = None
+        self, copy: InstrumentedCopy, plan: Plan, method: Method, request: Request
     ) -> None:
         super().__init__()
-        self.scope, self.method, self.default_approx = copy.scope, method, approx
-        self.is_eager, self.in_rule, self.observer, method.context = (
-            is_eager(),
-            False,
-            observer,
-            self,
-        )
-        self.overlay = Overlay(copy.kept if self.is_eager else None)
-        self.guard = Guard(copy.state if self.is_eager else [])
-        self.plan = copy.plan
+        self.copy, self.plan, self.method, self.request = copy, plan, method, request
+        self.scope, self.observer, method.context = copy.scope, request.observer, self
+        self.is_eager, self.in_rule = is_eager(), False
+        self.overlay, self.guard = Overlay(self.is_eager), WriteGuard()
         self.refusal: Exception | None = None
         self.sources: list[Source] = []
         self.warnings: dict[str, str] = {}
         self.path: set[Any] = set()  # the modules and functions that were called
 
-    def execute(
-        self, function: Callable[..., Any], inputs: Any, gaussians: Mapping[str, Moments]
-    ) -> Any:
-        """`inputs` are the arguments and the keyword arguments. `gaussians` are parameters."""
+    def execute(self, inputs: Inputs) -> Any:
+        """Calls the copy, and returns what the method makes of its output."""
         if torch.compiler.is_compiling():
-            return self._execute(function, inputs, gaussians)
+            return self._execute(inputs)
         outer = active.run
+        if self.is_eager:
+            self.guard = WriteGuard(self.copy.attributes.tensors, leaves(inputs))
 
         def leave() -> None:
             active.run = outer
@@ -80,9 +86,9 @@ class Run(TorchFunctionMode):
             for tensor in self.plan.written:  # also by calls that do not look like writes
                 self.guard.before_write(tensor)
             if not self.method.keeps_graph:
-                return self._execute(function, inputs, gaussians)
+                return self._execute(inputs)
             with torch.inference_mode(False), torch.no_grad():
-                return self._execute(function, map_leaves(_trackable, inputs), gaussians)
+                return self._execute(map_leaves(_trackable, inputs))
 
         try:
             return leaving_modes_clean(execute, leave)
@@ -91,7 +97,7 @@ class Run(TorchFunctionMode):
                 raise
             raise self.refusal from error  # TorchScript drops the message
 
-    def _execute(self, function: Any, inputs: Any, gaussians: Mapping[str, Moments]) -> Any:
+    def _execute(self, inputs: Inputs) -> Any:
         outer, active.run = active.run, self
         accepted: list[tuple[Moments, Uncertain]] = []
 
@@ -106,22 +112,19 @@ class Run(TorchFunctionMode):
             return accepted[-1][1]
 
         try:
-            for parameter in gaussians.values():
-                self.overlay.add(
-                    parameter.mean, self.as_rule(self.method.gaussian, parameter, True)
-                )
+            for weight in self.copy.posteriors():
+                self.overlay.add(weight.mean, self.as_rule(self.method.gaussian, weight, True))
             args, kwargs = map_leaves(accept, inputs)
             with self:
-                output = function(*args, **kwargs)
+                output = self.copy(*args, **kwargs)
+                output = output if self.request.then is None else self.request.then(output)
             return self.as_rule(self._finish, output)
         finally:
             active.run = outer
-            if self.overlay.kept:  # the next call's inputs are the caller's again
-                for tensor in filter(is_plain, leaves(inputs)):
-                    if tensor.layout == torch.strided:
-                        self.overlay.kept.pop(tensor.untyped_storage(), None)
 
     def _finish(self, output: Any) -> Any:
+        if not (isinstance(output, Uncertain) or torch.compiler.is_dynamo_compiling()):
+            output = withheld_objects(output, _holds_uncertain)
         return self.method.finish(self.guard.detached(map_leaves(self._result, output)))
 
     def _observed(self, value: Any) -> Any:
@@ -133,6 +136,8 @@ class Run(TorchFunctionMode):
 
     def _result(self, value: Any) -> Any:
         value = self.current(value)
+        if getattr(value, "role", None) is Role.INDEX:
+            return None
         if isinstance(value, Uncertain) and not self.method.is_exact:
             self._check_operand(value, None)
             if not value.like.is_floating_point():
@@ -174,8 +179,8 @@ class Run(TorchFunctionMode):
             name = func.__self__.__name__
             return DERIVED[name](args[0]) if name in DERIVED else getattr(args[0], name)
         if operands or draws or (rule is not None and rule.is_source):
-            call = Call(func, args, kwargs, is_write(func, rule, args, kwargs))
-            result = self.as_rule(self._apply, call, rule, operands, draws)
+            call = Call(func, args, kwargs, is_write(func, rule, args, kwargs), draws)
+            result = self.as_rule(self._apply, call, rule, operands)
             if result is not NotImplemented:
                 return result
         if self.is_eager and (kwargs.get("out") is not None or is_write(func, rule, args, kwargs)):
@@ -218,11 +223,27 @@ class Run(TorchFunctionMode):
             self.in_rule = False
 
     def _check_operand(self, value: Uncertain, rule: Rule | None) -> None:
+        if value.role is Role.INDEX:
+            raise self.error(
+                "uses the index of the largest of uncertain values, which is itself uncertain. "
+                'Use method="sampling"'
+            )
         if value.role is Role.UNIFORM and not (rule is not None and rule.takes_masks):
             raise self.error(self._no_rule_for_draws("torch.rand, other than for a mask"))
 
-    def _apply(self, call: Call, rule: Rule | None, operands: list[Uncertain], draws: bool) -> Any:
-        func, args, kwargs, writes = call
+    def _apply(self, call: Call, rule: Rule | None, operands: list[Uncertain]) -> Any:
+        func, args, kwargs, writes, draws = call
+        for value in operands:
+            if value.maker is not None and value.maker is not self.method:
+                raise self.error(
+                    "uses an uncertain value kept from an earlier call. Pass state as an argument "
+                    "and return the new one, or run the whole sequence in one call"
+                )
+        if func in _DIFFERENTIATING:
+            raise self.error(
+                "differentiates an uncertain value in its forward, which only sampling follows. "
+                'Use method="sampling"'
+            )
         if rule is not None and rule.shape_only:
             if not _uncertain_in((args[1:], tuple(kwargs.values())), []) or rule.takes_masks:
                 return call.on(like_of)
@@ -282,7 +303,11 @@ class Run(TorchFunctionMode):
         return target
 
     def value(self, payload: Any, like: Tensor) -> Uncertain:
-        return (UncertainTensor if self.is_eager else Uncertain)(payload, like)
+        if not self.is_eager:
+            return Uncertain(payload, like)
+        value = UncertainTensor(payload, like)
+        value.maker = self.method
+        return value
 
     def traced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outer, self.in_rule = self.in_rule, False
@@ -294,13 +319,13 @@ class Run(TorchFunctionMode):
 
     def approx(self) -> Approx:
         own = getattr(self.scope.module, "approx", "exact") if self.scope.is_ours else "exact"
-        return self.default_approx if own == "exact" else own  # type: ignore[return-value]
+        return self.request.options.approx if own == "exact" else own  # type: ignore[return-value]
 
     def note(self, source: Source) -> None:
         self.sources.append(Source(*source[:-1], self.scope.path))
 
-    def error(self, what: str) -> Exception:
-        return NotImplementedError(f"{describe(self.scope.path, self.scope.module)} {what}")
+    def error(self, what: str, kind: type[Refusal] = Unsupported) -> Exception:
+        return kind(f"{describe(self.scope.path, self.scope.module)} {what}")
 
     def warn(self, topic: str, what: str) -> None:
         self.warnings.setdefault(topic, f"{describe(self.scope.path, self.scope.module)} {what}")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..method import Call, Method
+from ..core.aliases import Replay, link, shares_memory
+from ..core.method import Call, Method
+from ..core.structure import leaves, map_leaves
+from ..core.value import Role, Uncertain, like_of
 from ..rules.table import Rule
-from .aliases import Replay, link, shares_memory
-from .structure import leaves, map_leaves
-from .value import Role, Uncertain, like_of
 
 
 def linked(

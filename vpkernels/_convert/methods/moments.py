@@ -1,6 +1,6 @@
 """What the two methods that carry a mean and a variance through the model have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +12,21 @@ from ..._moments import Moments, var_dtype, widen, zero_var
 from ...functional._arithmetic import bilinear_moments
 from ...functional._checks import pair
 from ...functional._softmax import softmax_through
-from ..intercept.structure import map_leaves
-from ..intercept.value import Uncertain, is_plain, like_of
-from ..method import Context, Method, OnMoments
-from ..noise.source import Distribution, Source
+from ..core.method import Context, Method, OnMoments, Request
+from ..core.source import Distribution, Source
+from ..core.structure import map_leaves
+from ..core.value import Uncertain, is_plain, like_of
 
 
 class Payload:
+    """What an uncertain value holds: its Moments, or a certain tensor with dropout pending."""
+
     heads: tuple = ()  # the forward method's record of the affine maps that it comes from
     softmax: Any = None  # if it is the result of one, a record of that
 
-    def __init__(self, source: Any, dropout: float = 0.0, owner: Any = None) -> None:
+    def __init__(self, source: Any, dropout: float = 0.0) -> None:
         """Dropout of `source` stays pending, so that a linear layer can fuse it."""
-        self.source, self.dropout, self.owner = source, dropout, owner
+        self.source, self.dropout = source, dropout
 
     def like(self) -> Tensor:
         return _mean_of(self.source)
@@ -64,10 +66,12 @@ def noise_moments(source: Source, x: Any) -> Moments:
 
 
 class MomentMethod(Method):
+    """The verbs that the forward and adjoint methods share."""
+
     context: Context
 
-    def __init__(self, rhos: Mapping[str, Rho]) -> None:
-        self.rhos = rhos
+    def __init__(self, request: Request) -> None:
+        self.request, self.rhos = request, request.rhos
 
     def rho(self, op: str, weight: Any = None) -> Rho:
         return self.rhos[self.context.scope.site(op, like_of(weight))]

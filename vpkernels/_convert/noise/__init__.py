@@ -1,1 +1,1 @@
-"""What is random in a model."""
+"""Finding out what is random in a model, by watching it run."""

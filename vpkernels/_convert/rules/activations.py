@@ -8,9 +8,9 @@ from ... import functional as vf
 from ... import nn as layers
 from ..._moments import Moments
 from ...functional._activations import clamp
-from ..intercept.structure import leaves
-from ..intercept.value import Role, Uncertain
-from ..method import Method, NoRule
+from ..core.method import Method, NoRule
+from ..core.structure import leaves
+from ..core.value import Role, Uncertain
 from .table import rule
 
 

@@ -19,8 +19,9 @@ from ...functional._normalization import (
     unit_length,
 )
 from ...functional._pooling import largest, make_adaptive_max_pool, make_max_pool
-from ..intercept.value import Uncertain, is_plain
-from ..method import Layer, Method, NoRule
+from ..core.aliases import shares_memory
+from ..core.method import Layer, Method, NoRule
+from ..core.value import Role, Uncertain, is_plain
 from .activations import require_certain
 from .table import named, rule
 
@@ -68,7 +69,20 @@ def _matmul(method: Method, input: Any, other: Any, reduce: str = "sum") -> Unce
         raise NoRule(f"with reduce={reduce!r}")
     if any(is_plain(x) and x.layout != torch.strided for x in (input, other)):
         return method.linear(sparse_product, input, other, op="matmul")
-    return method.product(input, other, torch.matmul)
+    return _contracted(method, input, other, torch.matmul)
+
+
+def _contracted(method: Method, a: Any, b: Any, contraction: Callable[..., Tensor]) -> Uncertain:
+    """The sum of products of two values, which the formula takes to be independent."""
+    if isinstance(a, Uncertain) and isinstance(b, Uncertain) and shares_memory(a.like, b.like):
+        is_traced = not method.context.is_eager
+        if a is b or not (is_traced or a.like.storage_offset() != b.like.storage_offset()):
+            raise method.context.error(
+                "multiplies an uncertain value by itself and sums, as in a Gram matrix or in "
+                "attention without projections, where one pass would miss the mean. Write "
+                '(h * h).sum(...) if that is what it is, or use method="sampling"'
+            )
+    return method.product(a, b, contraction)
 
 
 rule("__rmatmul__")(lambda method, input, other: _matmul(method, other, input))
@@ -93,7 +107,13 @@ def _einsum(method: Method, equation: Any, *operands: Any) -> Uncertain:
     left, right = terms.split(",")
     if not set(left) ^ set(right) <= set(kept):
         raise NoRule("that sums over an index of one operand alone")
-    return method.product(operands[0], operands[1], lambda a, b: torch.einsum(equation, a, b))
+    a, b = operands
+    if a is b and left == right and "." not in left and len(set(left)) == len(left):  # squares
+        summed = [axis for axis, index in enumerate(left) if index not in kept]
+        order = [index for index in left if index in kept]
+        squares = (a * a).sum(summed) if summed else a * a
+        return squares.permute([order.index(index) for index in kept])
+    return _contracted(method, a, b, lambda a, b: torch.einsum(equation, a, b))
 
 
 def _averaging(name: str, op: str) -> None:
@@ -119,8 +139,10 @@ def _amax(method: Method, input: Any, dim: Any = (), keepdim: bool = False) -> U
 
 
 class _Largest(NamedTuple):
+    """The result of `max` over an axis."""
+
     values: Any
-    indices: None  # which element is the largest is itself uncertain
+    indices: Any
 
 
 @rule(torch.max, Tensor.max)
@@ -129,7 +151,10 @@ def _max(method: Method, input: Any, dim: Any = None, keepdim: bool = False) -> 
         return _amax(method, input)
     if not isinstance(dim, int):
         raise NoRule("and another tensor")
-    return _Largest(_amax(method, input, dim, keepdim), None)
+    values = _amax(method, input, dim, keepdim)
+    indices = method.context.value(None, torch.empty_like(values.like, dtype=torch.int64))
+    indices.role = Role.INDEX
+    return _Largest(values, indices)
 
 
 def _normalisation(ours: Callable[..., Any], axis: int | None, *targets: Any) -> None:
@@ -148,7 +173,7 @@ def _normalisation(ours: Callable[..., Any], axis: int | None, *targets: Any) ->
             from_end = axis if axis < 0 else axis - len(input.shape)
             return method.linearised(formula, from_end, input, args, kwargs)
         except ValueError as cause:
-            raise method.context.error(f"cannot be converted: {cause}") from None
+            raise method.context.error(f"cannot be converted: {cause}") from cause
 
 
 @rule(F.normalize)

@@ -9,8 +9,8 @@ from ... import functional as vf
 from ..._compat import is_eager
 from ..._moments import Moments
 from ...functional._arithmetic import add_scaled, power, summed
-from ..intercept.value import Role, Uncertain, like_of
-from ..method import Method, NoRule
+from ..core.method import Method, NoRule
+from ..core.value import Role, Uncertain, like_of
 from .masks import as_number
 from .table import rule
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..intercept.structure import leaves
-from ..intercept.value import Uncertain, is_plain
-from ..method import Method
+from ..core.method import Method
+from ..core.structure import leaves
+from ..core.value import Uncertain, is_plain
 from .table import rule
 
 # torch's own function, except that it does not hand the whole call to the mode again.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._moments import cast
-from ..intercept.value import Role, Uncertain, is_plain, like_of
-from ..method import Method, NoRule
-from ..noise.source import Distribution, Source
+from ..core.method import Method, NoRule
+from ..core.source import Distribution, Source
+from ..core.value import Role, Uncertain, is_plain, like_of
 from .table import rule
 
 _BERNOULLI = Source("bernoulli mask", Distribution.BERNOULLI, is_shared=True)

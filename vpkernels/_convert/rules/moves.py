@@ -10,9 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 from ..._moments import cast
-from ..intercept.structure import leaves
-from ..intercept.value import Role, Uncertain, like_of
-from ..method import Method, NoRule
+from ..core.method import Method, NoRule
+from ..core.structure import leaves
+from ..core.value import Role, Uncertain, like_of
 from .masks import chosen, is_boolean, is_mask, refuse_uniform, retyped
 from .table import Rule, named, rule, rules
 

@@ -9,15 +9,12 @@ from torch import Tensor
 from ... import nn as layers
 from ...functional._checks import fraction
 from ...functional._noise import SELU_FLOOR, alpha_dropout_gain
-from ..intercept.value import Role, Uncertain, like_of
-from ..method import Method
-from ..noise.source import Distribution, Source
-from .table import named, rule
+from ..core.method import Method
+from ..core.source import Distribution, Source
+from ..core.value import Role, Uncertain, like_of
+from .table import rule
 
 MaskShape = Callable[[Sequence[int]], list[int]]
-
-DROPOUT_FUNCTIONS: list[Any] = []
-"""All take (input, p, training)."""
 
 
 def _drawn(method: Method, source: Source, x: Any) -> Any:
@@ -58,8 +55,6 @@ def _dropout(name: str, mask_shape: MaskShape | None) -> None:
         if not alpha:
             return _drawn(method, source, input)
         return (_drawn(method, source, input - SELU_FLOOR) + SELU_FLOOR) * alpha_dropout_gain(p)
-
-    DROPOUT_FUNCTIONS.extend([*named(name), *named(name + "_")])
 
 
 _dropout("dropout", None)

@@ -8,9 +8,9 @@ from ... import nn as layers
 from ..._options import GRU, LSTM, RNN_RELU, RNN_TANH
 from ...nn._recurrent import Recurrent, run_padded
 from ...nn._stack import TORCH_KERNELS, Packed, Result, Stack, certain_stack, group_weights
-from ..intercept.value import Uncertain
-from ..method import Method
-from ..noise.source import Source
+from ..core.method import Method
+from ..core.source import Source
+from ..core.value import Uncertain
 from .table import rule
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._compat import OpOverload, OpOverloadPacket
-from ..method import Method
-from ..noise.source import Source
+from ..core.method import Method
+from ..core.source import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

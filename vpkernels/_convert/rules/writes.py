@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..intercept.aliases import link
-from ..intercept.structure import leaves
-from ..intercept.value import Uncertain
-from ..method import Method, NoRule
+from ..core.aliases import link
+from ..core.method import Method, NoRule
+from ..core.structure import leaves
+from ..core.value import Uncertain
 from .masks import chosen, is_boolean, refuse_uniform
 from .table import rule
 

@@ -61,6 +61,8 @@ def _row_gradient(use: Noise, axis: int | None, index: Tensor, grads: list[Tenso
 
 
 class _Accumulator:
+    """Sums each noise's share of the outputs' covariance, a few backward passes at a time."""
+
     def __init__(self, graph: Graph, noises: Sequence[Noise], full: bool) -> None:
         self.graph, self.full = graph, full
         count, width = graph.y.shape

@@ -38,6 +38,8 @@ Gradients = list[list[Tensor]]  # by cotangent, then by noise
 
 
 class Graph(NamedTuple):
+    """The autograd graph from the noise to one output."""
+
     y: Tensor  # (rows, outputs)
     dtypes: Collection[torch.dtype]  # of all that lies between the noise and y
 

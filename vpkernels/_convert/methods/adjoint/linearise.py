@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...._moments import Moments, widen
-from ...intercept.structure import leaves, map_leaves, moments_in
-from ...method import Call, Context
+from ...core.method import Call, Context
+from ...core.structure import leaves, map_leaves, moments_in
 from ...rules.table import name_of
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "floor_divide", "floordiv"}
@@ -27,6 +27,8 @@ def _is_continuous(value: Any) -> bool:
 
 
 class _Neighbourhood:
+    """A call's results at points near the means of its operands."""
+
     def __init__(self, call: Call) -> None:
         self.call, self.inputs = call, list({id(x): x for x in moments_in(call[1:3])}.values())
         self.generator = torch.Generator().manual_seed(0)
@@ -110,10 +112,11 @@ def linearised(context: Context, call: Call, reason: str) -> tuple[Any, Exceptio
             f'calls {name}, which has no rule and no gradient. Use method="sampling"'
         )
     if not any(map(_is_continuous, ys)):
-        far = near.at(near.offsets(), 1.0)
+        offsets = near.offsets()
         if any(
             a.shape != b.shape or (a != b).float().mean() > 0.01
-            for a, b in zip(ys, far, strict=True)
+            for stds in (-2.0, 2.0)  # a threshold may lie on either side of the mean
+            for a, b in zip(ys, near.at(offsets, stds), strict=True)
         ):
             context.warn(
                 "step",

@@ -19,11 +19,13 @@ from ...._options import LSTM, Approx
 from ....functional._checks import pair
 from ....functional._recurrent import Weights, recurrent_layer
 from ....nn._stack import Packed, Result, Stack
-from ...intercept.value import is_plain
+from ...core.value import is_plain
 from .gradients import Injection
 
 
 class _Slopes(NamedTuple):
+    """An LSTM layer as a linear map: each step's expected derivatives, and the weights."""
+
     c_by_gates: Tensor  # (steps, batch, 3, hidden): by i, f and g
     h_by_o: Tensor
     forget: Tensor

@@ -5,30 +5,28 @@ graph of the means is that linear map, since ∂E[f]/∂m = E[f′]. What is add
 the fresh noise. covariance.py carries it to the outputs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .... import functional as vf
-from ...._backends.reference.affine import Rho
 from ...._backends.reference.pooling import fold_taps, gather_taps
 from ...._moments import Moments, Pair, widen, zero_var
 from ...._ops.dispatch import backend
 from ....functional._checks import pair
 from ....nn._stack import Packed, Result, Stack
-from ...intercept.aliases import shares_memory
-from ...intercept.structure import leaves, map_leaves, moments_in
-from ...intercept.value import Uncertain, is_plain
-from ...method import Call, Layer, OnMoments, Reading
-from ...noise.source import Distribution, Source
-from ...options import Options
+from ...core.aliases import shares_memory
+from ...core.method import Call, Layer, OnMoments, Request
+from ...core.source import Distribution, Source
+from ...core.structure import leaves, map_leaves, moments_in
+from ...core.value import Uncertain, is_plain
 from ..moments import MomentMethod, Payload, noise_moments
 from .gradients import Injection, Noise
 from .linearise import linearised
 from .lstm import is_linearisable, linearised_layer, run_layers
-from .outputs import Doubt, Output, Outputs, Softmax
+from .outputs import Output, Outputs, Softmax, UntrustedGradient
 from .shared import parameter_use, word_use
 
 
@@ -51,7 +49,7 @@ class _Posterior(Payload):
     """A Gaussian parameter. All rows share its noise, which enters at each layer that uses it."""
 
 
-class _Rough(Payload):
+class _Linearised(Payload):
     """It comes from a linearised op, so it may be far from Gaussian: a cube, say. Its variance
     serves later noise, but the next activation takes its slope at the mean."""
 
@@ -62,22 +60,24 @@ def _own_node(mean: Tensor) -> Tensor:
 
 
 class Adjoint(MomentMethod):
+    """Keeps correlations, for the price of one backward pass for each value of a row's output."""
+
     keeps_graph = True
 
-    def __init__(self, rhos: Mapping[str, Rho], options: Options, reading: Reading | None) -> None:
-        super().__init__(rhos)
-        self.options, self.reading, self.token = options, reading, object()
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.options = request.options
         self.noises: list[Noise] = []
-        self.doubts: list[Doubt] = []
+        self.untrusted: list[UntrustedGradient] = []
         self.dtypes: set[torch.dtype] = set()
         self.constants: list[tuple[Tensor, list[Tensor]]] = []  # and what each has helped to make
         self.used: list[Tensor] = []  # by the verb in progress
-        self.is_rough = False  # whether an operand of that verb is
+        self.is_linearised = False  # whether an operand of that verb is
 
-    def doubt(self, y: Moments, error: Exception) -> Moments:
+    def distrust(self, y: Moments, error: Exception) -> Moments:
         """Raise `error` if an output turns out to depend on y."""
         y = Moments(_own_node(y.mean), y.var)
-        self.doubts.append(Doubt(y.mean, error))
+        self.untrusted.append(UntrustedGradient(y.mean, error))
         return y
 
     def open(self, x: Any) -> Any:
@@ -95,14 +95,7 @@ class Adjoint(MomentMethod):
                 "uses an uncertain parameter outside a linear layer or convolution, for which the "
                 'adjoint method has no rule. Use method="sampling"'
             )
-        if payload.owner is not self.token:
-            error = self.context.error(
-                "uses an uncertain value kept from an earlier call, whose noise the adjoint method "
-                'no longer has. Pass the whole sequence in one call, or use method="forward"'
-            )
-            stale = payload.settled().rearrange(Tensor.detach)
-            payload.source, payload.owner = self.doubt(stale, error), self.token
-        self.is_rough |= isinstance(payload, _Rough)
+        self.is_linearised |= isinstance(payload, _Linearised)
         return payload.source
 
     def close(self, y: Any) -> Any:
@@ -110,8 +103,12 @@ class Adjoint(MomentMethod):
             return y
         self.dtypes.add(y.mean.dtype)
         self.constants += [(tensor, [y.mean]) for tensor in self.used]
-        kind, self.used, self.is_rough = _Rough if self.is_rough else Payload, [], False
-        payload = kind(Moments(y.mean, y.var.detach()), owner=self.token)
+        kind, self.used, self.is_linearised = (
+            _Linearised if self.is_linearised else Payload,
+            [],
+            False,
+        )
+        payload = kind(Moments(y.mean, y.var.detach()))
         return self.context.value(payload, y.mean)
 
     def before_write(self, tensor: Tensor) -> None:
@@ -121,7 +118,9 @@ class Adjoint(MomentMethod):
                 'the adjoint method\'s backward passes would see. Use method="sampling"'
             )
             for used, made in self.constants:
-                self.doubts += [Doubt(y, error) for y in made if shares_memory(tensor, used)]
+                self.untrusted += [
+                    UntrustedGradient(y, error) for y in made if shares_memory(tensor, used)
+                ]
 
     def fresh(self, y: Moments, var: Callable[[], Tensor]) -> Moments:
         mean = _own_node(y.mean)
@@ -135,7 +134,7 @@ class Adjoint(MomentMethod):
         return super().gaussian(x, is_parameter)
 
     def noise(self, source: Source, x: Any) -> Uncertain:
-        x, p, self.is_rough = self.open(x), source.parameter, False
+        x, p, self.is_linearised = self.open(x), source.parameter, False
         if source.distribution is not Distribution.DROPOUT:
             y = noise_moments(source, x)
             return self.close(self.fresh(y, lambda: (y.var - pair(x)[1]).clamp_min(0)))
@@ -160,10 +159,10 @@ class Adjoint(MomentMethod):
 
     def activate(self, formula: Callable[[Moments], Moments], x: Moments) -> Moments:
         probe = x.mean.detach().requires_grad_()
-        is_rough, self.is_rough = self.is_rough, False
-        mean, var = formula(Moments(probe, zero_var(probe) if is_rough else x.var.detach()))
+        is_linearised, self.is_linearised = self.is_linearised, False
+        mean, var = formula(Moments(probe, zero_var(probe) if is_linearised else x.var.detach()))
         (slope,) = torch.autograd.grad(mean, probe, torch.ones_like(mean))
-        var = widen(slope).square() * x.var if is_rough else var
+        var = widen(slope).square() * x.var if is_linearised else var
         mean, var = _Attach.apply(x.mean, mean.detach(), slope.mul), var.detach()
         leftover = torch.addcmul(var, widen(slope).square(), x.var.detach(), value=-1).clamp_min_(0)
         return self.fresh(Moments(mean, var), lambda: leftover)
@@ -190,7 +189,7 @@ class Adjoint(MomentMethod):
         ]  # fmt: skip
         (w, w_var), (b, b_var) = [p if isinstance(p, Moments) else (p, None) for p in parameters]
         options, (mean, var) = {"rho": rho, "weight_var": w_var, "bias_var": b_var}, pair(x)
-        if layer.op == "matmul" and not any(type(p) in (Payload, _Rough) for p in payloads):
+        if layer.op == "matmul" and not any(type(p) in (Payload, _Linearised) for p in payloads):
             with torch.no_grad():
                 out = layer.on_moments(x, w, b, **options)
             matrix = w.to(out.mean.dtype)
@@ -242,7 +241,7 @@ class Adjoint(MomentMethod):
             options = stack.recurrent_dropout, self.context.approx()
             out, last_c, noises = linearised_layer(x, h, c, weights, *options)
             self.noises += noises
-            self.is_rough = False
+            self.is_linearised = False
             return self.close(out), self.close(last_c)
 
         return self.context.as_rule(layer)
@@ -283,8 +282,8 @@ class Adjoint(MomentMethod):
         result, error = linearised(self.context, call._replace(args=args, kwargs=kwargs), reason)
 
         def close(y: Any) -> Any:
-            self.is_rough = isinstance(y, Moments)
-            return self.close(self.doubt(y, error) if error and isinstance(y, Moments) else y)
+            self.is_linearised = isinstance(y, Moments)
+            return self.close(self.distrust(y, error) if error and isinstance(y, Moments) else y)
 
         return map_leaves(close, result)
 
@@ -299,5 +298,5 @@ class Adjoint(MomentMethod):
             softmax = y.payload(self).softmax if isinstance(y, Uncertain) else None
             return Output(self.as_moments(y.detach() if is_plain(y) else y), softmax)
 
-        outputs = Outputs(self.noises, self.doubts, self.dtypes, self.options)
-        return outputs.of(output, opened, self.reading)
+        outputs = Outputs(self.noises, self.untrusted, self.dtypes, self.options)
+        return outputs.of(output, opened, self.request)

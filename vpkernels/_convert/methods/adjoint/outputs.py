@@ -8,16 +8,17 @@ from torch import Tensor
 
 from ...._moments import Moments
 from ....functional._logits import gaussian_logits
-from ...intercept.structure import map_leaves
-from ...method import Classified, Reading
-from ...options import Options
+from ...core.errors import NeedsOption
+from ...core.method import Classified, Request
+from ...core.options import Options
+from ...core.structure import map_leaves
 from ..sampling.statistics import RunningMoments
 from .covariance import output_covariance
 from .gradients import Graph, Noise
 from .rows import irregular_like
 
 
-class Doubt(NamedTuple):
+class UntrustedGradient(NamedTuple):
     """A tensor through which no gradient can be trusted."""
 
     tensor: Tensor
@@ -25,6 +26,8 @@ class Doubt(NamedTuple):
 
 
 class Softmax(NamedTuple):
+    """The softmax that a value comes from, so that it can be redone at the end."""
+
     logits: Moments
     dim: int
     squash: Callable[..., Tensor]
@@ -32,20 +35,24 @@ class Softmax(NamedTuple):
 
 
 class Output(NamedTuple):
+    """One of the model's outputs, opened."""
+
     value: Any
     softmax: Softmax | None
 
 
 class Outputs(NamedTuple):
+    """What the moment pass has recorded, from which each output's spread follows."""
+
     noises: Sequence[Noise]
-    doubts: Sequence[Doubt]
+    untrusted: Sequence[UntrustedGradient]
     dtypes: set[torch.dtype]
     options: Options
 
-    def of(self, output: Any, opened: Callable[[Any], Output], reading: Reading | None) -> Any:
-        if reading is not None and not reading.is_covariance:
-            return self._classified(opened(output), reading.class_dim())
-        return map_leaves(lambda y: self._result(opened(y), reading is not None), output)
+    def of(self, output: Any, opened: Callable[[Any], Output], request: Request) -> Any:
+        if request.class_dim is not None:
+            return self._classified(opened(output), request.class_dim())
+        return map_leaves(lambda y: self._result(opened(y), request.is_covariance), output)
 
     def _result(self, output: Output, full: bool) -> Any:
         y, softmax = output
@@ -104,13 +111,13 @@ class Outputs(NamedTuple):
     def _check(self, y: Tensor) -> None:
         width, most = self._rows(y).shape[1], self.options.max_outputs
         if width > most:
-            raise ValueError(
+            raise NeedsOption(
                 f"an output of shape {tuple(y.shape)} has {width} values per row, each costing the "
                 f"adjoint method a backward pass, and the limit is {most}. Choose some, as in "
                 'vp.convert(net, method="adjoint", outputs=lambda y: y.topk(5)), raise '
                 'max_outputs, or use method="sampling" or method="forward"'
             )
-        if doubts := [doubt for doubt in self.doubts if doubt.tensor.requires_grad]:
+        if doubts := [doubt for doubt in self.untrusted if doubt.tensor.requires_grad]:
             tensors, options = (
                 [d.tensor for d in doubts],
                 {"retain_graph": True, "allow_unused": True},

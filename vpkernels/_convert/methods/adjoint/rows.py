@@ -23,6 +23,8 @@ _HIDDEN_LEAK = 1e-3
 
 
 class Layout(NamedTuple):
+    """Which row of the output each part of a noise tensor reaches."""
+
     axis: int | None  # None: the whole tensor feeds one row
     rows: Tensor  # the row that each slice along the axis feeds
 
@@ -61,6 +63,8 @@ def _rounding(graph: Graph) -> float:
 
 
 class Guess(NamedTuple):
+    """Layouts found by scaling the rows, with the evidence by which they are accepted."""
+
     layouts: list[Layout]
     leak: Tensor  # the variance that went to other rows than these
     rounding: float

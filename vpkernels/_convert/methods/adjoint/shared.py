@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._moments import widen
-from ...method import Layer
+from ...core.method import Layer
 from ..moments import Payload
 from .gradients import SharedUse
 

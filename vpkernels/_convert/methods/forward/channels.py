@@ -1,6 +1,6 @@
 """The forward method of a model that is calibrated per channel. It also takes attention."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +10,22 @@ from .... import functional as vf
 from ...._backends.reference.affine import Rho, without_autocast
 from ...._moments import Moments, widen
 from ....functional._affine import keeps_positions
-from ....functional._channels import Correction, Step
+from ....functional._channels import Step
 from ....functional._checks import pair
 from ....nn._stack import Packed, Result, Stack
-from ...intercept.value import Role, Uncertain, like_of
-from ...method import Layer, OnMoments
+from ...core.method import Layer, OnMoments, Request
+from ...core.value import Role, Uncertain, like_of
 from .method import Forward
 
 
 class PerChannel(Forward):
+    """The forward method with each site's fitted terms applied to its result."""
+
     fuses_activations = False
 
-    def __init__(self, terms: Mapping[str, Correction], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.terms, self.in_attention = terms, False
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.terms, self.in_attention = request.terms, False
 
     def _site(self, op: str, weight: Any = None, sizes: Sequence[int] = ()) -> str:
         """All of a module's calls of one op share a site, unless their channels differ."""

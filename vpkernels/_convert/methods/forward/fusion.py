@@ -12,8 +12,8 @@ from torch import nn
 
 from ...._backends.reference.affine import is_autocast
 from ...._compat import has_global_hooks
-from ...intercept.value import Uncertain
-from ...noise.source import Source
+from ...core.source import Source
+from ...core.value import Uncertain
 from ...rules.affine import LINEAR, convolution
 from ...rules.table import user_targets
 from ..moments import Payload
@@ -49,7 +49,7 @@ def _dense_at(layers: Sequence[Any], kinds: Sequence[Any], index: int) -> _Dense
     dropout = 0.0
     if kinds[index] is nn.Dropout:
         layer = layers[index]
-        if not layer.inplace and layer.forward.is_on(layer.forward.training):
+        if not layer.inplace and layer.forward.is_on(layer.training):
             index, dropout = index + 1, layer.p
     if kinds[index] is not nn.Linear or "weight" not in layers[index]._parameters:
         return None
@@ -84,7 +84,7 @@ def _is_foldable(run: Any, layer: Any, norm: Any, x: Any) -> bool:
         and x.like.numel() >= layer.weight.numel()  # or folding would cost more than it saves
         and layer.padding_mode == "zeros"
         and "weight" in layer._parameters
-        and not norm.forward.training
+        and not norm.training
         and norm.running_var is not None
         and norm.num_features == layer.out_channels
         and all(t is None or (run.current(t) is t and t.dtype == torch.float32) for t in tensors)

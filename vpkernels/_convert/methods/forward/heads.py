@@ -13,7 +13,7 @@ from .... import functional as vf
 from ...._backends.reference.affine import without_autocast
 from ...._moments import Moments, root, widen
 from ....functional._logits import Logits, gaussian_logits, normal_points, square_root
-from ...method import Layer
+from ...core.method import Layer
 
 _MOST_HEADS, _MOST_STEPS = 2, 8  # beyond these it is a residual stream, and no classifier's end
 _MOST_CLASSES = 32  # with more, no K × K matrix is formed unless it is asked for
@@ -21,6 +21,8 @@ _WIDE_POINTS = 128
 
 
 class Head(NamedTuple):
+    """An affine map that a value comes from, and the linear steps since."""
+
     layer: Layer
     x: Any  # the map's input, before `dropout`
     dropout: float

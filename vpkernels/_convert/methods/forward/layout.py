@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...._backends.backend import is_channels_last
 from ...._moments import Moments
-from ...intercept.value import Uncertain, is_plain, like_of
+from ...core.value import Uncertain, is_plain, like_of
 
 
 def channels_last(x: Any) -> Any:

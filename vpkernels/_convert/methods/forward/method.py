@@ -1,6 +1,6 @@
 """The forward method's verbs: the formulas of vp.functional, one after another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +10,11 @@ from ...._backends.reference.affine import Rho
 from ...._moments import Moments
 from ....functional._recurrent import cell_step
 from ....nn._stack import Packed, Result, Stack, propagate_stack
-from ...intercept.structure import leaves, map_leaves
-from ...intercept.value import Role, Uncertain, is_plain
-from ...method import Call, Classified, Layer, OnMoments, Reading
-from ...noise.source import Distribution, Source
+from ...core.errors import NeedsCalibration, NeedsOption
+from ...core.method import Call, Classified, Layer, OnMoments, Request
+from ...core.source import Distribution, Source
+from ...core.structure import leaves, map_leaves
+from ...core.value import Role, Uncertain, is_plain
 from ...rules.affine import TIMES_MATRIX
 from ...rules.table import name_of
 from ..moments import MomentMethod, Payload, noise_moments
@@ -23,13 +24,13 @@ from .layout import channels_last, gains_from_channels_last, in_one_layout, show
 
 
 class Forward(MomentMethod):
+    """One pass, in which every value is a mean and a variance, and ρ stands for correlations."""
+
     fuses_activations = True
 
-    def __init__(
-        self, rhos: Mapping[str, Rho], keeps_graph: bool = False, reading: Reading | None = None
-    ) -> None:
-        super().__init__(rhos)
-        self.keeps_graph, self.reading = keeps_graph, reading
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.keeps_graph = request.keeps_graph
 
     def noise(self, source: Source, x: Any) -> Uncertain:
         opened = self.open(x)
@@ -177,7 +178,8 @@ class Forward(MomentMethod):
         raise self.context.error(
             "applies attention to uncertain values, whose correlations one pass knows only from "
             'a calibration. Run vp.calibrate(model, batches, per="channel"), or use '
-            'vp.convert(net, method="adjoint") or method="sampling"'
+            'vp.convert(net, method="adjoint") or method="sampling"',
+            NeedsCalibration,
         )
 
     def maximum(self, pool: OnMoments, x: Uncertain) -> Uncertain:
@@ -214,11 +216,11 @@ class Forward(MomentMethod):
         )
 
     def finish(self, output: Any) -> Any:
-        if self.reading is None:
-            return map_leaves(self._in_torchs_layout, output)
-        if self.reading.is_covariance:
+        if self.request.is_covariance:
             return map_leaves(self._covariance, output)
-        dim = self.reading.class_dim()
+        if self.request.class_dim is None:
+            return map_leaves(self._in_torchs_layout, output)
+        dim = self.request.class_dim()
         heads, logits = self._logits(output, dim)
         draws = logits_of(heads, logits, dim)
         moments = self._in_torchs_layout(output)
@@ -228,7 +230,7 @@ class Forward(MomentMethod):
         """A log-softmax only shifts its logits, so for a classifier they can stand in for it."""
         payload = value.payload(self) if isinstance(value, Uncertain) else Payload(None)
         heads, logits = payload.heads, self.as_moments(value)
-        if payload.softmax and payload.softmax[2] == dim and not self.reading.is_covariance:  # type: ignore[union-attr]
+        if payload.softmax and payload.softmax[2] == dim and not self.request.is_covariance:
             heads, logits = payload.softmax[:2]
         is_known = explain(heads, logits, dim) and (
             not any(head.since for head in heads) or alignment(heads, dim, logits.var)
@@ -247,11 +249,11 @@ class Forward(MomentMethod):
             return y
         if y.mean.dim() < 2:
             return y.var.reshape(-1, 1, 1)
-        batch_dim = self.reading.batch_dim % y.mean.dim()  # type: ignore[union-attr]
+        batch_dim = self.request.options.batch_dim % y.mean.dim()
         others = [axis for axis in range(y.mean.dim()) if axis != batch_dim]
         long = [axis for axis in others if y.shape[axis] != 1] or others[-1:]
         if len(long) > 1:
-            raise ValueError(
+            raise NeedsOption(
                 f"an output has shape {tuple(y.shape)}, but the forward method knows covariances "
                 'only within one position: use model.classify(x).covariance, or method="sampling"'
             )

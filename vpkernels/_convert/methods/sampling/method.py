@@ -10,17 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._compat import has_storage
+from ...._compat import OpHook, has_storage
 from ...._moments import Moments, zero_var
 from ...._ops.dropout import sampled_dropout
+from ...._seeding import Generators, next_key
 from ....nn._stack import Packed, Result, Stack, certain_stack, sample_stack
-from ...intercept.structure import leaves, map_leaves, moments_in
-from ...intercept.value import Uncertain, is_plain
-from ...method import Call, Context, Method
-from ...noise.draws import drawn
-from ...noise.source import Source
+from ...core.method import Call, Context, Method, Request
+from ...core.source import Source
+from ...core.structure import leaves, map_leaves, moments_in
+from ...core.value import Uncertain, is_plain
+from ...reference import drawn
 from .statistics import GroupedMoments, RunningMoments, group_size
-from .tape import Batched, KeptValue, Slot, Tape, Unbatchable
+from .tape import Batched, Slot, Tape, Unbatchable
 
 # Given one stacked operand first, these treat the samples as they do any leading axis.
 _BROADCASTING = {
@@ -62,6 +63,8 @@ def _mapped(function: Callable[..., list[Tensor]]) -> Batched:
             try:
                 over = torch.vmap(lambda _, *operands: function(*operands), randomness="different")
                 return over(torch.empty(len(samples), device="cpu"), *stacked)
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError:  # torch has no batching rule for it
                 is_mappable = False
         each = [function(*[x[i] for x in stacked]) for i in range(len(samples))]
@@ -78,14 +81,18 @@ def _folded(function: Callable[..., list[Tensor]]) -> Batched:
 
 
 class Sampling(Method):
+    """MC dropout itself. The first sample is the model's own run, and a tape replays the others."""
+
     context: Context
     is_exact = True
 
-    def __init__(self, samples: int, batch_dim: int | None, is_stratified: bool = True) -> None:
-        """Given `batch_dim`, the results are each row's covariance."""
-        self.samples, self.batch_dim = samples, batch_dim
+    def __init__(self, request: Request) -> None:
+        options = request.options
+        self.samples = options.samples
+        self.batch_dim = options.batch_dim if request.is_covariance else None
+        self.generators = None if options.seed is None else Generators(options.seed)
         self.tape, self.autocast = Tape(), _autocast_state()
-        self.group = group_size(samples) if is_stratified else 1
+        self.group = group_size(self.samples) if request.is_stratified else 1
         self.held: dict[int, list[list[Tensor]]] = {}  # the steps' plain operands, by storage
 
     def _hold(self, tensor: Tensor) -> list[Tensor]:
@@ -101,20 +108,34 @@ class Sampling(Method):
 
     def _slot(self, x: Any) -> Slot:
         if isinstance(x, Uncertain):
-            if x.payload(self).tape is not self.tape.token:
-                raise KeptValue(
-                    *self.context.error("uses a random value kept from an earlier call").args
-                )
             return x.payload(self)
         cell = self._hold(x)
         return self.tape.record(lambda samples: [cell[0].expand(len(samples), *x.shape)], [], [x])[
             0
         ]
 
-    def _record(self, batched: Batched, inputs: Sequence[Slot], firsts: Sequence[Tensor]) -> list:
+    def _seeded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, drawing from this call's generators if it has a seed."""
+        if (generators := self.generators) is None:
+            return function
+
+        def seeded(*args: Any) -> Any:
+            with OpHook(generators.run):
+                return function(*args)
+
+        return seeded
+
+    def _record(
+        self,
+        batched: Batched,
+        inputs: Sequence[Slot],
+        firsts: Sequence[Tensor],
+        is_kept: bool = False,
+    ) -> list:
         if _autocast_state() != self.autocast:
             raise Unbatchable("the model switches autocast itself")
-        return [self.context.value(s, s.first) for s in self.tape.record(batched, inputs, firsts)]
+        slots = self.tape.record(batched, inputs, firsts, is_kept)
+        return [self.context.value(slot, slot.first) for slot in slots]
 
     def fallback(self, call: Call, reason: str = "") -> Any:
         operands = leaves((call.args, call.kwargs))
@@ -133,7 +154,7 @@ class Sampling(Method):
         def function(*values: Tensor) -> list[Tensor]:
             return leaves(whole(*values))
 
-        result = whole(*[slot.first for slot in inputs])
+        result = (self._seeded(whole) if call.draws else whole)(*[slot.first for slot in inputs])
         if not leaves(result):
             raise Unbatchable("the model reads a random value in Python")
         batched = _mapped(function)
@@ -142,7 +163,12 @@ class Sampling(Method):
                 batched = lambda samples, x: function(x)  # noqa: E731
             elif _treats_rows_alone(call, operands):
                 batched = _folded(function)
-        values = iter(self._record(batched, inputs, leaves(result)))
+        # The model may branch on the shape of what masks and indices select, unseen by any output.
+        is_selecting = "unique" in getattr(call.func, "__name__", "") or not all(
+            x.is_floating_point() for x in (*leaves(result), *[slot.first for slot in inputs])
+        )
+        batched = self._seeded(batched) if call.draws else batched
+        values = iter(self._record(batched, inputs, leaves(result), is_selecting))
         return map_leaves(lambda _: next(values), result)
 
     def move(self, move: Callable[..., Any], *operands: Any) -> Any:
@@ -152,7 +178,8 @@ class Sampling(Method):
         return attend(lambda weights, *operands: self.fallback(Call(weights, operands, {})))
 
     def gaussian(self, x: Moments, is_parameter: bool) -> Uncertain:
-        value = self.fallback(Call(lambda mean, var: drawn(Moments(mean, var)), tuple(x), {}))
+        draw = Call(lambda mean, var: drawn(Moments(mean, var)), tuple(x), {}, draws=True)
+        value = self.fallback(draw)
         value.like = x.mean
         return value
 
@@ -160,7 +187,7 @@ class Sampling(Method):
         """Dropout: the other kinds are the model's own random calls."""
         if source.mask_shape is not None:
             return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
-        key, p = int(torch.randint(2**31, (), device="cpu")), source.parameter
+        key, p = next_key(self.generators), source.parameter
         cell, inputs = (self._hold(x), []) if is_plain(x) else ([], [self._slot(x)])
 
         def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
@@ -187,8 +214,9 @@ class Sampling(Method):
             last = [s.unflatten(1, (batch, count)).movedim(2, 0) for s in last]
             return [out.unflatten(0, (data.shape[1], count)).transpose(0, 1), *last]
 
-        firsts = [y[0] for y in batched(range(1), *[slot.first[None] for slot in inputs])]
-        out, h, c = self._record(batched, inputs, firsts)
+        seeded = self._seeded(batched)
+        firsts = [y[0] for y in seeded(range(1), *[slot.first[None] for slot in inputs])]
+        out, h, c = self._record(seeded, inputs, firsts)
         return out, h, c
 
     def finish(self, output: Any) -> Any:
@@ -202,17 +230,17 @@ class Sampling(Method):
         totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in slots]
         for total, slot in zip(totals, slots, strict=True):
             total.add(slot.first[None])
-        play = self.tape.player([slot.index for slot in slots])
-        for samples in self.tape.chunks(self.samples, slots[0].first.device) if slots else ():
-            for total, values in zip(totals, play(samples), strict=True):
+        for chunk in self.tape.replay([slot.index for slot in slots], self.samples):
+            for total, values in zip(totals, chunk, strict=True):
                 total.add(values)
         results = iter(totals)
 
         def estimate(y: Any) -> Any:
+            if isinstance(y, Uncertain) and y.like.is_floating_point():
+                return next(results).result()
             if isinstance(y, Uncertain):
-                return (
-                    next(results).result() if y.like.is_floating_point() else y.payload(self).first
-                )
+                self.has_random_integers = True
+                return y.payload(self).first
             if not y.is_floating_point():
                 return y
             if self.batch_dim is None:

@@ -65,6 +65,8 @@ class RunningMoments:
 
 
 class GroupedMoments:
+    """The moments of `samples` that come in independent groups of `size`."""
+
     def __init__(self, samples: int, size: int, batch_dim: int | None) -> None:
         self.left, self.size, self.batch_dim = samples, size, batch_dim
         self.group, self.means = RunningMoments(batch_dim), RunningMoments(batch_dim)

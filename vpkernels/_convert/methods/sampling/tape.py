@@ -18,58 +18,74 @@ class Unbatchable(Exception):
     """The model does something that only a loop over samples gets right."""
 
 
-class KeptValue(NotImplementedError):
-    """A value from an earlier call, whose samples are gone."""
-
-
 class Slot(NamedTuple):
+    """The payload of an uncertain value: its place on the tape."""
+
     index: int  # type: ignore[assignment]
     first: Tensor  # its value in the first sample
-    tape: object
 
     def like(self) -> Tensor:
         return self.first
 
 
 class _Step(NamedTuple):
+    """One recorded call, between slots."""
+
     batched: Batched
     inputs: list[int]
     outputs: list[int]
     shapes: list[torch.Size]
+    is_kept: bool  # it is replayed even if it leads nowhere, to check its shapes
 
 
 class Tape:
+    """The steps of one call that depend on noise."""
+
     def __init__(self) -> None:
         self.steps: list[_Step] = []
-        self.token = object()
         self.slots = self.largest_bytes = 0
+        self.device = "cpu"
 
     def record(
-        self, batched: Batched, inputs: Sequence[Slot], firsts: Sequence[Tensor]
+        self,
+        batched: Batched,
+        inputs: Sequence[Slot],
+        firsts: Sequence[Tensor],
+        is_kept: bool = False,
     ) -> list[Slot]:
-        outputs = [Slot(self.slots + i, first, self.token) for i, first in enumerate(firsts)]
+        outputs = [Slot(self.slots + i, first) for i, first in enumerate(firsts)]
         indices = [slot.index for slot in inputs], [slot.index for slot in outputs]
-        self.steps.append(_Step(batched, *indices, [first.shape for first in firsts]))
+        self.steps.append(_Step(batched, *indices, [first.shape for first in firsts], is_kept))
         self.slots += len(outputs)
         size = sum(slot.first.numel() * slot.first.element_size() for slot in (*inputs, *outputs))
-        self.largest_bytes = max(self.largest_bytes, size)
+        if size > self.largest_bytes:
+            self.largest_bytes, self.device = size, firsts[0].device.type
         return outputs
 
-    def chunks(self, samples: int, device: torch.device) -> Iterator[range]:
-        """All but the first sample, in even chunks."""
-        budget = _CHUNK_BYTES.get(device.type, _ACCELERATOR_CHUNK_BYTES)
-        most, rest = (
-            min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES),
-            range(1, samples),
-        )
-        count = -(-len(rest) // most)
-        return (rest[len(rest) * i // count : len(rest) * (i + 1) // count] for i in range(count))
+    def replay(self, wanted: list[int], samples: int) -> Iterator[list[Tensor]]:
+        """The wanted slots for all but the first sample, in even chunks that fit the memory."""
+        play, start = self._player(wanted), 1
+        budget = _CHUNK_BYTES.get(self.device, _ACCELERATOR_CHUNK_BYTES)
+        most = min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES)
+        while start < samples:
+            chunks_left = -(-(samples - start) // most)
+            count = (samples - start) // chunks_left
+            try:
+                values = play(range(start, start + count))
+            except torch.OutOfMemoryError:
+                if count == 1:
+                    raise
+                most = count // 2
+                continue
+            yield values
+            del values
+            start += count
 
-    def player(self, wanted: list[int]) -> Callable[[range], list[Tensor]]:
+    def _player(self, wanted: list[int]) -> Callable[[range], list[Tensor]]:
         """It skips the steps that lead nowhere, and frees each value after its last use."""
         needed, plan = set(wanted), []
         for step in reversed(self.steps):
-            if needed.intersection(step.outputs):
+            if step.is_kept or needed.intersection(step.outputs):
                 plan.append((step, {*step.inputs, *step.outputs} - needed))
                 needed.update(step.inputs)
 

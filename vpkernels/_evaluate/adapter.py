@@ -1,21 +1,18 @@
 """One interface to the two kinds of model that propagate: converted, or built from vp.nn."""
 
-import dataclasses
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._convert.intercept.structure import map_leaves
-from .._convert.method import Observer
-from .._convert.methods.sampling.loop import is_float_tensor
+from .._convert.copying.model import ModelCopy, check_modules
+from .._convert.copying.objects import cloned, deep_copy
+from .._convert.core.method import Observer, Request
+from .._convert.core.structure import map_leaves
 from .._convert.model import Converted
-from .._convert.noise.draws import copied
-from .._convert.options import Options
-from .._convert.private_copy import check_modules, plain_copy
+from .._convert.sampler import is_float_tensor
 from .._moments import Moments, zero_var
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
 from .monte_carlo import as_call
@@ -44,8 +41,11 @@ def _hand_out(net: nn.Module, terms: Mapping[str, Any]) -> None:
             layer._terms = {result: terms[site] for result, site in sites.items() if site in terms}
 
 
-class Subject:
-    """Trying another calibration through this never touches the model; `store` does."""
+class ModelAdapter:
+    """Runs and calibrates a converted model or one of `vp.nn` layers, through one interface.
+
+    Trying another calibration through this never touches the model; `store` does.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model = getattr(model, "_orig_mod", model)
@@ -61,21 +61,11 @@ class Subject:
                 raise TypeError(
                     f"{type(model).__name__} has no vp.nn layers; pass vp.convert(net) instead"
                 )
-            check_modules(model, is_sampled=False)
+            check_modules(model)
 
     @property
     def method(self) -> str:
         return "forward" if self.converted is None else self.converted.method
-
-    def conversion(self, **changes: Any) -> str:
-        """The call of `convert` that gives this model with some options changed."""
-        options, plain = Options(), Options()
-        if self.converted is not None:
-            options = dataclasses.replace(self.converted._estimator.options, samples=plain.samples)
-        given = {k: v for k, v in vars(options).items() if k != "method" and v != vars(plain)[k]}
-        shown = {k: "..." if k in ("outputs", "weight_var") else repr(v) for k, v in given.items()}
-        shown = {**{k: json.dumps(v) for k, v in changes.items()}, **shown}
-        return f"vp.convert(net, {', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     def fit(self) -> Fit:
         """The present calibration."""
@@ -117,14 +107,14 @@ class Subject:
         fit: Fit | None = None,
         observer: Observer | None = None,
     ) -> Any:
-        args, kwargs = copied((args, kwargs))
         if self.converted is not None:
             if self.method == "sampling":
                 return self.converted._estimate(args, kwargs)
-            options: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
-            propagate_once = self.converted._estimator.propagate
-            return propagate_once((args, kwargs), *(fit or self.fit()), **options)[0]
-        net = plain_copy(self.model)
+            estimator, fit = self.converted._estimator, fit or self.fit()
+            fields: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
+            request = Request(estimator.options, fit.rhos, fit.terms, **fields)
+            return estimator.propagate((args, kwargs), request).output
+        net, (args, kwargs) = ModelCopy(self.model).root, deep_copy((args, kwargs), cloned)
         propagate(net, True)
         if fit is not None:
             _hand_out(net, fit.terms)
@@ -147,10 +137,10 @@ class Subject:
     def timed_call(self, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The call as a user makes it, without the copying that `run` does."""
         if self.converted is not None:
-            return functools.partial(self.converted._estimate, *copied((args, kwargs)))
-        net = plain_copy(self.model)
+            return functools.partial(self.converted._estimate, args, kwargs)
+        net, (args, kwargs) = ModelCopy(self.model).root, deep_copy((args, kwargs), cloned)
         propagate(net, True)
-        return functools.partial(net, *copied(args), **copied(kwargs))
+        return functools.partial(net, *args, **kwargs)
 
     def sources(self, args: tuple, kwargs: dict[str, Any]) -> list[str]:
         """The noise that a call meets, by module."""
@@ -158,20 +148,20 @@ class Subject:
             return [
                 f"{p} ({type(m).__name__})" for p, m in self.model.named_modules() if _is_noisy(m)
             ]
-        estimator = self.converted._estimator
-        if estimator.is_sampled:
-            names = [f"{path or 'top level'} (sampled)" for path in estimator.copy.plan.drawing]
+        _, plan, run = self.converted._run((args, kwargs), self.converted._request())
+        if run is None or self.method == "sampling":
+            names = [f"{path or 'top level'} (sampled)" for path in plan.drawing]
         else:
-            met = estimator.propagate(copied((args, kwargs)), *self.fit())[1].sources
-            names = [
-                f"{source.path or 'top level'} ({source.kind})"
-                for source in met
-                if source.kind != "weight"
-            ]
-        return [*dict.fromkeys(names), *(f"{name} (Gaussian)" for name in estimator.gaussians)]
+            met = [source for source in run.sources if source.kind != "weight"]
+            names = [f"{source.path or 'top level'} ({source.kind})" for source in met]
+        gaussians = self.converted._estimator.copy.gaussians
+        return [*dict.fromkeys(names), *(f"{name} (Gaussian)" for name in gaussians)]
 
-    def left_out(self) -> list[str]:
-        return [] if self.converted is None else list(self.converted._estimator.copy.plan.left_out)
+    def left_out(self, args: tuple, kwargs: dict[str, Any]) -> list[str]:
+        """The noise of the model's train() that it does not propagate."""
+        if self.converted is None:
+            return []
+        return list(self.converted._estimator.plans.plan_for((args, kwargs)).left_out)
 
 
 def layer_moments(
@@ -181,10 +171,10 @@ def layer_moments(
 
     `model` is of the forward method, and `args` and `kwargs` are as for `compare`.
     """
-    subject, found = Subject(model), {}
-    if subject.method != "forward":
+    adapter, found = ModelAdapter(model), {}
+    if adapter.method != "forward":
         raise ValueError(
-            f'the {subject.method} method gives variances at the outputs only; use method="forward"'
+            f'the {adapter.method} method gives variances at the outputs only; use method="forward"'
         )
 
     def keep(path: str, output: Any) -> None:
@@ -193,5 +183,5 @@ def layer_moments(
         )
 
     with torch.no_grad():
-        subject.run(*as_call(args, kwargs), observer=keep)
+        adapter.run(*as_call(args, kwargs), observer=keep)
     return found

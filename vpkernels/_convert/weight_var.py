@@ -1,13 +1,11 @@
-"""Gaussian weights in a private copy of a model: from its own layers, or from `weight_var`."""
+"""Checking the option `weight_var`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
-from ..._moments import Moments, var_dtype, widen
-from ...nn._gaussian import GaussianWeights
-from ..intercept.scope import describe
+from .._moments import widen
+from .core.errors import describe
 
 _WITH_RULE = (nn.Linear, nn.modules.conv._ConvNd)
 
@@ -38,29 +36,3 @@ def checked_weight_var(
                 )
             checked[alias] = var
     return checked
-
-
-Gaussians = dict[str, tuple[nn.Module, str, Tensor | None]]
-"""By name: the module, its attribute, and the variance unless the module has it."""
-
-
-def gaussian_parameters(root: nn.Module, weight_var: Mapping[str, Tensor]) -> Gaussians:
-    found: Gaussians = {}
-    for path, module in root.named_modules():
-        for attribute in ("weight", "bias"):
-            name = f"{path}.{attribute}" if path else attribute
-            own = isinstance(module, GaussianWeights) and module._parameters[attribute] is not None
-            if (own or name in weight_var) and getattr(module.forward, "dropout", 0) is not False:
-                found[name] = module, attribute, weight_var.get(name)
-    return found
-
-
-def posteriors(gaussians: Gaussians) -> dict[str, Moments]:
-    """Read anew for each call, so that they never go stale. A tied parameter is there once."""
-    found: dict[str, Moments] = {}
-    for name, (module, attribute, var) in gaussians.items():
-        mean: Any = module._parameters[attribute]
-        if not any(known.mean is mean for known in found.values()):
-            var = getattr(module, attribute + "_var") if var is None else var
-            found[name] = Moments(mean, var.to(mean.device, var_dtype(mean.dtype)))
-    return found

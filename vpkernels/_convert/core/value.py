@@ -23,18 +23,25 @@ class Role(enum.Enum):
     WEIGHTS = enum.auto()  # the result of a softmax
     MASK = enum.auto()  # 0 or 1
     UNIFORM = enum.auto()  # it has no payload, and may only be compared with a threshold
+    INDEX = enum.auto()  # of the largest of uncertain values: it has no payload, and no use
+
+
+OUTLIVED = (
+    "an uncertain value has outlived the call of the converted model that made it; "
+    "return it in a tuple, list, dict or dataclass to get its Moments"
+)
 
 
 def _dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if active.run is None:
-        raise RuntimeError(
-            "an uncertain value has outlived the call of the converted model that made it; "
-            "return it in a tuple, list, dict or dataclass to get its Moments"
-        )
+        raise RuntimeError(OUTLIVED)
     return active.run.call(func, args, kwargs)
 
 
 class Uncertain:
+    """A tensor that depends on noise. Only the method of the run can open its payload."""
+
+    maker: Any = None  # that method
     requires_grad, grad, grad_fn, _base = False, None, None, None
 
     def __init__(self, payload: Any, like: Tensor) -> None:
@@ -92,6 +99,8 @@ _SAME_VALUE = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
 class UncertainTensor(Uncertain, Tensor):  # type: ignore[misc]
+    """The same for eager mode, where it passes `isinstance(value, torch.Tensor)`."""
+
     @staticmethod
     def __new__(cls: Any, payload: Any, like: Tensor) -> Any:
         self: Any = storageless(cls, like)

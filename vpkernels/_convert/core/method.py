@@ -9,14 +9,18 @@ from typing import Any, NamedTuple, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._moments import Moments
-from .._options import Approx
-from ..functional._logits import Logits
-from ..nn._stack import Packed, Result, Stack, plain_update, sample_stack
-from .intercept.scope import Scope
-from .intercept.structure import map_leaves
-from .intercept.value import Uncertain
-from .noise.source import Source
+from ..._backends.reference.affine import Rho
+from ..._moments import Moments
+from ..._options import Approx
+from ...functional._channels import Correction
+from ...functional._logits import Logits
+from ...nn._stack import Packed, Result, Stack, plain_update, sample_stack
+from .errors import Refusal, Unsupported
+from .options import Options
+from .scope import Scope
+from .source import Source
+from .structure import map_leaves
+from .value import Uncertain
 
 OnMoments = Callable[..., Moments]
 """A formula of vp.functional."""
@@ -27,10 +31,13 @@ class NoRule(Exception):
 
 
 class Call(NamedTuple):
+    """A call of a torch function, as the model made it."""
+
     func: Any
     args: tuple
     kwargs: dict[str, Any]
     writes: bool = False  # to its first argument
+    draws: bool = False  # random numbers
 
     def on(self, change: Callable[[Any], Any]) -> Any:
         """The result with each operand changed. A write goes to a copy, which is returned."""
@@ -52,22 +59,35 @@ class Layer(NamedTuple):
     is_transposed: bool = False  # its weight has the inputs first
 
 
-class Reading(NamedTuple):
-    """What a call is to return, if not the outputs' moments."""
+Observer = Callable[[str, Any], None]
+"""Takes a module's path and its output."""
 
-    is_covariance: bool = False
-    batch_dim: int = 0
-    pick: Callable[[Any], Any] | None = None  # from the output to a classifier's logits
-    class_dim: Callable[[], int] = int  # known once they have been picked
+
+class Request(NamedTuple):
+    """What one call is to compute. A method is made from it."""
+
+    options: Options
+    rhos: Mapping[str, Rho] = {}  # the calibration, by site
+    terms: Mapping[str, Correction] = {}
+    then: Callable[[Any], Any] | None = None  # is applied to the output, as part of the model
+    is_covariance: bool = False  # each row's covariance is wanted, in place of Moments
+    class_dim: Callable[[], int] | None = None  # `Classified` is wanted; known after `then`
+    observer: Observer | None = None
+    keeps_graph: bool = False  # for a calibration's gradients
+    is_stratified: bool = True  # False gives independent samples
 
 
 class Classified(NamedTuple):
+    """A classifier's logits, with what a one-pass method knows of how they move together."""
+
     moments: Moments
     draws: Logits
     covariance: Callable[[], Tensor]  # (*positions, K, K)
 
 
 class Context(Protocol):
+    """What the run offers to rules and methods."""
+
     scope: Scope
     is_eager: bool
 
@@ -77,8 +97,8 @@ class Context(Protocol):
 
     def note(self, source: Source) -> None: ...
 
-    def error(self, what: str) -> Exception:
-        """Names the module; `what` continues the sentence."""
+    def error(self, what: str, kind: type[Refusal] = Unsupported) -> Exception:
+        """A refusal that names the module. `what` continues the sentence."""
 
     def warn(self, topic: str, what: str) -> None: ...
 
@@ -92,12 +112,15 @@ class Context(Protocol):
 
 
 class Method(Protocol):
-    """An exact method is never asked for moments, so it leaves out the verbs that raise NoRule.
+    """A way of carrying noise to the outputs: the verbs that rules translate torch calls into.
+
+    An exact method is never asked for moments, so it leaves out the verbs that raise NoRule.
     The last three spell their op out in simpler ones, for a method to improve on."""
 
     context: Context
     keeps_graph: bool = False  # autograd must record, whatever the model's forward says
     has_own_layout: bool = False  # some payloads lack the strides that torch would give
+    has_random_integers: bool = False  # among its outputs, which then are one draw's
     is_exact: bool = False  # its fallback is, so it takes only the rules that are too
 
     def gaussian(self, x: Moments, is_parameter: bool) -> Uncertain:
@@ -168,7 +191,3 @@ class Method(Protocol):
     def cell(self, cell: int, x: Any, h: Any, c: Any, weights: Sequence[Any]) -> tuple[Any, Any]:
         w_ih, w_hh, b_ih, b_hh = weights
         return plain_update(cell, F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh), h, c)
-
-
-Observer = Callable[[str, Any], None]
-"""Takes a module's path and its output."""

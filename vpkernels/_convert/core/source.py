@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Distribution(enum.Enum):
+    """What a draw does to the value that it is applied to."""
+
     DROPOUT = enum.auto()  # the value times Bernoulli(1 − p) / (1 − p)
     GAUSSIAN_FACTOR = enum.auto()  # the value times N(1, α)
     GAUSSIAN_TERM = enum.auto()  # the value plus N(0, σ²)
@@ -15,6 +17,8 @@ class Distribution(enum.Enum):
 
 
 class Source(NamedTuple):
+    """One place where noise enters."""
+
     kind: str  # as reports name it
     distribution: Distribution | None = None  # None: it only has to be listed
     parameter: float = 0.0  # p, α or σ

@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._options import Approx, activation_for
-
-METHODS = ("forward", "adjoint", "sampling")
+from ..._options import Approx, activation_for
 
 
 def check_samples(samples: int, least: int = 2) -> None:
@@ -18,6 +16,8 @@ def check_samples(samples: int, least: int = 2) -> None:
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `vp.convert`, which describes them. They are a stored format."""
+
     method: str = "forward"
     approx: Approx = "exact"
     weight_var: Mapping[str, Tensor] = field(default_factory=dict)
@@ -32,8 +32,6 @@ class Options:
     def __post_init__(self) -> None:
         activation_for(None, self.approx)
         check_samples(self.samples)
-        if self.method not in METHODS:
-            raise ValueError(f"method must be one of {list(METHODS)}, got {self.method!r}")
         if self.seed is not None and not isinstance(self.seed, int):
             raise TypeError(f"seed must be an integer or None, got {self.seed!r}")
 

@@ -11,6 +11,8 @@ OPS = ("add", "sum", "mean", "avg_pool", "interpolate", "matmul", "conv")
 
 
 class Runner(Protocol):
+    """What modules and uncertain values need of the run in progress."""
+
     scope: "Scope"
 
     def call_module(self, scope: "Scope", args: tuple, kwargs: dict[str, Any]) -> Any: ...
@@ -19,6 +21,8 @@ class Runner(Protocol):
 
 
 class _Active(threading.local):
+    """Each thread's run in progress."""
+
     def __init__(self) -> None:
         self.run: Runner | None = None
 
@@ -26,18 +30,12 @@ class _Active(threading.local):
 active = _Active()
 
 
-def describe(path: str, module: nn.Module) -> str:
-    kind = type(module).__name__
-    return f"module {path!r} ({kind})" if path else f"the top-level module ({kind})"
-
-
 class Scope:
     """Stands in for a private module's `forward`, at a tenth of the cost of a pair of hooks."""
 
-    def __init__(self, module: nn.Module, path: str, dropout: bool | None) -> None:
-        """`dropout` overrides the flag that the module's calls of dropout functions are given."""
-        self.module, self.path, self.dropout = module, path, dropout
-        self.training = module.training
+    def __init__(self, module: nn.Module, path: str) -> None:
+        self.module, self.path = module, path
+        self.dropout: bool | None = None  # overrides the flag in its calls of dropout functions
         self.is_ours = any(
             base.__module__.startswith("vpkernels.") for base in type(module).__mro__
         )
@@ -70,8 +68,6 @@ class Scope:
         return training if self.dropout is None else self.dropout
 
     def run_forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.module.training != self.training:  # someone looped over modules() calling train()
-            self.module.training = self.training
         if self.replaced is not None and not self.is_bound:
             return self.replaced(*args, **kwargs)
         return (self.replaced or type(self.module).forward)(self.module, *args, **kwargs)

@@ -5,15 +5,14 @@ them that it now comes from. A write costs what its own size does, and the last 
 """
 
 import bisect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._compat import base_of, is_alias, is_capturing, version_of
-from ..method import Method
+from ..._compat import base_of, is_alias, is_capturing
+from .method import Method
 from .value import Uncertain, is_plain
 
 Replay = Callable[[Tensor], Tensor]
@@ -40,6 +39,8 @@ def _gather(positions: Tensor) -> Callable[..., Tensor]:
 
 
 class Memory:
+    """What a tensor and its views have in common."""
+
     def __init__(self, root: Any, like: Tensor) -> None:
         self.like, self.writes = like, 0
         self.pieces, self.starts = [root], [0, like.numel()]
@@ -108,16 +109,16 @@ class Overlay:
     """The plain tensors that stand for uncertain values: Gaussian parameters, and those that one
     was written into. The tensors themselves are left as they are."""
 
-    def __init__(self, kept: "weakref.WeakKeyDictionary | None") -> None:
-        """`kept` has the written memory by storage, from call to call. A tracer has no storages."""
-        self.kept, self.is_empty = kept, not kept
+    def __init__(self, is_eager: bool) -> None:
+        self.is_eager, self.is_empty = is_eager, True  # a tracer has no storages and no ids
+        self.by_storage: dict[Any, Memory] = {}
         self.pairs: list[tuple[Tensor, Uncertain]] = []
         self.by_identity: dict[int, Uncertain] = {}
 
     def add(self, tensor: Tensor, value: Uncertain) -> Uncertain:
         self.pairs.append((tensor, value))
         self.is_empty = False
-        if self.kept is not None:
+        if self.is_eager:
             self.by_identity[id(tensor)] = value
         return value
 
@@ -133,7 +134,7 @@ class Overlay:
 
     def promote(self, method: Method, tensor: Tensor) -> Uncertain:
         """Before the first uncertain write."""
-        if self.kept is None:
+        if not self.is_eager:
             member = method.context.value(None, tensor)
             member.memory, member.seen = Memory(_frozen(method, tensor), tensor), -1
             return self.add(tensor, member)
@@ -142,20 +143,17 @@ class Overlay:
         is_whole = tensor.is_contiguous() and tensor.numel() == size
         root = _frozen(method, tensor if is_whole else tensor.as_strided((size,), (1,), 0))
         memory = Memory(root, root.like)
-        self.kept[storage] = memory, version_of(tensor)
+        self.by_storage[storage] = memory
         return self._member(method, tensor, memory)
 
     def find(self, method: Method, tensor: Any) -> Any:
         if not is_plain(tensor) or tensor.layout != torch.strided:
             return tensor
-        if self.kept is None:
+        if not self.is_eager:
             return self._find_while_tracing(method, tensor)
         if id(tensor) in self.by_identity:
             return self.by_identity[id(tensor)]
-        memory, version = self.kept.get(tensor.untyped_storage(), (None, None))
-        if memory is not None and version != version_of(tensor):  # reset between two calls
-            del self.kept[tensor.untyped_storage()]
-            return tensor
+        memory = self.by_storage.get(tensor.untyped_storage())
         return tensor if memory is None else self._member(method, tensor, memory)
 
     def _find_while_tracing(self, method: Method, tensor: Tensor) -> Any:

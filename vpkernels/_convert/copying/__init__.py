@@ -1,0 +1,1 @@
+"""Private copies of a model and of its arguments, which leave the originals as they are."""

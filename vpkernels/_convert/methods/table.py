@@ -1,0 +1,37 @@
+"""The table of methods. A new method is a folder beside this file and a row in it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..core.method import Method, Request
+from .adjoint.method import Adjoint
+from .forward.channels import PerChannel
+from .forward.method import Forward
+from .sampling.method import Sampling
+
+
+class MethodEntry(NamedTuple):
+    """What the rest of the converter needs to know about a method."""
+
+    make: Callable[[Request], Method]  # the method for one call
+    is_sampled: bool = False  # so it has all of the noise, and may fall back on a loop
+    exports: bool = False  # and compiles
+    can_be_calibrated: bool = False
+    passes_per_output: float = 0.0  # the least that each value in a row costs, in plain passes
+
+
+def _forward(request: Request) -> Method:
+    return PerChannel(request) if request.terms else Forward(request)
+
+
+METHODS = {
+    "forward": MethodEntry(_forward, exports=True, can_be_calibrated=True),
+    "adjoint": MethodEntry(Adjoint, passes_per_output=0.5),
+    "sampling": MethodEntry(Sampling, is_sampled=True),
+}
+
+
+def method_entry(name: str) -> MethodEntry:
+    if name not in METHODS:
+        raise ValueError(f"method must be one of {list(METHODS)}, got {name!r}")
+    return METHODS[name]
