@@ -67,7 +67,7 @@ def network(forward):
 
 @torch.no_grad()
 def test_every_convolution_of_a_unet_gets_channels_last_moments(monkeypatch):
-    model, x, strides = vp.convert(network(unet), rho=0.0), torch.randn(4, 8, 12, 12), []
+    model, x, strides = vp.convert(network(unet), rho=0.0), torch.randn(4, 8, 96, 96), []
     monkeypatch.setattr(method, "channels_last", spying(method.channels_last, strides))
     model(x)
     assert [stride == 1 for stride in strides[-3:]] == [False, True, True]
@@ -83,7 +83,7 @@ def spying(convert, strides):
 
 @pytest.mark.parametrize("forward", [unet, written_through_a_view])
 def test_the_model_and_its_caller_see_torchs_layout(forward, monkeypatch):
-    net, x = network(forward), torch.randn(4, 8, 12, 12)
+    net, x = network(forward), torch.randn(4, 8, 96, 96)
     out = vp.convert(net, rho=0.1)(x)
     monkeypatch.setattr(method, "gains_from_channels_last", lambda x, weight: False)
     assert_near(out, vp.convert(net, rho=0.1)(x), 1e-4)

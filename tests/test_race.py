@@ -188,7 +188,8 @@ def test_no_timing_decides_the_precision(racing, monkeypatch):
     assert winners(backend) == ["triton route"]
 
 
-def test_a_weight_without_storage_reaches_no_route(racing):
+def test_a_weight_without_storage_reaches_no_route(racing, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # as on a GPU, where nothing else checks
     member, weight = Mock(1), torch.ones(7, 20)
     member.run = lambda problem: pytest.fail("a kernel was given a null pointer")
     racing(triton=member)

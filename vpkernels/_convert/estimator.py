@@ -16,7 +16,7 @@ from .core.structure import map_leaves
 from .intercept.instrumented import InstrumentedCopy
 from .intercept.run import Run
 from .methods.table import method_entry
-from .noise.cache import PlanCache
+from .noise.cache import PlanCache, form_of
 from .noise.plan import Plan
 from .reference import Inputs
 
@@ -50,11 +50,12 @@ class Estimator:
 
     def planned(self, inputs: Inputs, estimate: Callable[[Plan], Estimate]) -> Estimate:
         """Calls `estimate` with the inputs' plan, and again if their path needs another."""
-        plan = self.plans.plan_for(inputs)
+        plan = self.plans.plan_for(inputs, form := form_of(inputs))
         found = estimate(plan)
         if found.run is not None and found.run.is_eager:
-            needed = self.plans.plan_for_path(inputs, frozenset(found.run.path), plan)
-            return found._replace(plan=needed) if plan.serves_as(needed) else estimate(needed)
+            needed = self.plans.plan_for_path(inputs, form, frozenset(found.run.path), plan)
+            if needed is not plan:
+                return found._replace(plan=needed) if plan.serves_as(needed) else estimate(needed)
         return found
 
     def propagate(self, inputs: Inputs, request: Request) -> Estimate:
@@ -65,7 +66,7 @@ class Estimator:
         is_sampled = method_entry(request.options.method).is_sampled
         if refusal := plan.state_refusal or (None if is_sampled else plan.one_pass_refusal):
             raise copy.copy(refusal)
-        if is_eager() and (plan.changes_arguments or not is_flat(inputs)):
+        if (plan.changes_arguments or not is_flat(inputs)) and is_eager():
             replace = cloned if plan.changes_arguments else lambda value: value
             inputs = deep_copy(inputs, replace, self.copy.twins)
         elif plan.changes_arguments:

@@ -126,10 +126,12 @@ def _not_below_zero(out_var: Tensor, var: Tensor | None) -> Tensor:
 
     A negative variance in the input must not hide behind that, so it makes the result NaN.
     """
+    in_place = is_direct(out_var) and not is_transformed()
+    if in_place and out_var.is_cpu and (out_var.numel() == 0 or out_var.amin().item() >= 0):
+        return out_var
     floor = out_var.new_zeros(())
     if var is not None and var.numel() > 0:
         floor = floor.masked_fill(var.detach().amin(list(range(var.dim()))) < 0, torch.nan)
-    in_place = is_direct(out_var) and not is_transformed()
     return out_var.clamp_min_(floor) if in_place else out_var.clamp_min(floor)
 
 

@@ -94,7 +94,8 @@ def check_like(
         raise ValueError(f"input is on {like.device} but {name} is on {tensor.device}")
     if tensor.dtype != dtype:
         raise TypeError(f"input has dtype {like.dtype} but {name} has {tensor.dtype}")
-    if not torch.compiler.is_compiling() and _has_lost_its_storage(tensor):
+    # The CPU's kernels check this themselves, and faster.
+    if not (tensor.is_cpu or torch.compiler.is_compiling()) and _has_lost_its_storage(tensor):
         raise ValueError(f"{name}, of shape {tuple(tensor.shape)}, has no storage")
 
 

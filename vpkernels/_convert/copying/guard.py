@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import has_storage
-from ..core.structure import map_leaves
+from ..core.structure import leaves, map_leaves
 from ..core.value import is_plain
 
 
@@ -20,10 +20,13 @@ class SavedTensor(NamedTuple):
 
 
 class WriteGuard:
-    """Saves a shared tensor just before the first write to it, and puts it back after the call."""
+    """Saves a shared tensor just before the first write to it, and puts it back after the call.
 
-    def __init__(self, *groups: Sequence[Any]) -> None:
-        self.groups = groups
+    The shared tensors are `tensors`, and those within `inputs`.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], inputs: Any = ()) -> None:
+        self.tensors, self.inputs = tensors, inputs
         self.by_storage: dict[int, list[Tensor]] | None = None  # made at the first write
         self.saved: list[SavedTensor] = []
 
@@ -32,7 +35,7 @@ class WriteGuard:
             return
         if self.by_storage is None:
             self.by_storage = {}
-            for shared in (t for group in self.groups for t in group if has_storage(t)):
+            for shared in filter(has_storage, [*self.tensors, *leaves(self.inputs)]):
                 self.by_storage.setdefault(shared.untyped_storage().data_ptr(), []).append(shared)
         for shared in self.by_storage.pop(tensor.untyped_storage().data_ptr(), ()):
             self.saved.append(SavedTensor(shared, shared.data, shared.detach().clone()))

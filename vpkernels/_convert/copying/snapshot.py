@@ -34,7 +34,7 @@ class Snapshot:
         self.retake()
 
     def retake(self) -> None:
-        self.then = [copy.copy(holder) for holder in self.live]
+        self.then = [dict(x) if isinstance(x, dict) else copy.copy(x) for x in self.live]
         self.contents = [array.copy() for array in self.arrays]
 
     def _changed_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -64,7 +64,7 @@ class Run(TorchFunctionMode):
         self.copy, self.plan, self.method, self.request = copy, plan, method, request
         self.scope, self.observer, method.context = copy.scope, request.observer, self
         self.is_eager, self.in_rule = is_eager(), False
-        self.overlay, self.guard = Overlay(self.is_eager), WriteGuard()
+        self.overlay, self.guard = Overlay(self.is_eager), WriteGuard(())
         self.refusal: Exception | None = None
         self.sources: list[Source] = []
         self.warnings: dict[str, str] = {}
@@ -76,7 +76,7 @@ class Run(TorchFunctionMode):
             return self._execute(inputs)
         outer = active.run
         if self.is_eager:
-            self.guard = WriteGuard(self.copy.attributes.tensors, leaves(inputs))
+            self.guard = WriteGuard(self.copy.attributes.tensors, inputs)
 
         def leave() -> None:
             active.run = outer

@@ -49,8 +49,8 @@ class PlanCache:
         is_alike = (own.training, own.noise) == (options.training, options.noise)
         return is_alike and own.outputs is options.outputs and own.weight_var is options.weight_var
 
-    def plan_for(self, inputs: Inputs) -> Plan:
-        form = form_of(inputs)
+    def plan_for(self, inputs: Inputs, form: tuple | None = None) -> Plan:
+        form = form_of(inputs) if form is None else form
         plan = self.by_form.get(form)
         if plan is not None and plan.has_every_flag:
             return plan
@@ -64,9 +64,9 @@ class PlanCache:
                 self.by_form[form] = plan
         return self._without_example(tensors) if plan is None else plan
 
-    def plan_for_path(self, inputs: Inputs, path: frozenset, plan: Plan) -> Plan:
+    def plan_for_path(self, inputs: Inputs, form: tuple, path: frozenset, plan: Plan) -> Plan:
         """The plan for a call that, run by `plan`, met these modules and functions."""
-        key = (form := form_of(inputs)), path
+        key = form, path
         if form in self.pathless:
             self.pathless.discard(form)
             self.by_path[key] = plan

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
     def serves_as(self, other: "Plan") -> bool:
         """Whether a run by this plan gives what one by `other` would."""
-        return other is self or (
+        return (
             self.switches == other.switches
             and not (other.state_refusal or other.one_pass_refusal or other.needs_loop)
             and self.changes_arguments >= other.changes_arguments

@@ -99,6 +99,7 @@ class Tracer(Reference):
         self.net, self.inputs, self.generators = net, inputs, Generators(0)
         self.means = {weight.posterior().mean for weight in self.gaussians.values()}
         self.function: Any = None  # the torch function that is running
+        self.checks_each_module = False  # for a use of the global generators
 
     def trace(self, recipe: Recipe, variation: Variation = Variation()) -> Trace:  # noqa: B008
         """A run's record, including an exception of the model's, for the caller to judge."""
@@ -121,6 +122,9 @@ class Tracer(Reference):
             self.globals.restore()
             for generator, state in reversed(self.own_generators):
                 generator.set_state(state)
+        if self.record.uses_global_generators and not self.checks_each_module:
+            self.checks_each_module = True  # which is slow, but tells where
+            return self.trace(recipe, variation)
         return self.record
 
     def _refusing_originals(self) -> Callable[[nn.Module, Any], None]:
@@ -182,10 +186,12 @@ class Tracer(Reference):
             except Exception:
                 self.record.failed_in = self.record.failed_in or list(self.callers)
                 raise
-            self._check_global_generators()
+            if self.checks_each_module:
+                self._check_global_generators()
             return output
 
-        self._check_global_generators()
+        if self.checks_each_module:
+            self._check_global_generators()
         self.record.called.add(path)
         return super().call_module(path, watched, *args, **kwargs)
 

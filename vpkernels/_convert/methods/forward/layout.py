@@ -13,6 +13,8 @@ from ...._backends.backend import is_channels_last
 from ...._moments import Moments
 from ...core.value import Uncertain, is_plain, like_of
 
+_LEAST_ELEMENTS = 1 << 16  # with fewer, keeping track of two layouts costs more than it saves
+
 
 def channels_last(x: Any) -> Any:
     """The tensor or Moments with axis 1 varying fastest in memory."""
@@ -23,7 +25,8 @@ def channels_last(x: Any) -> Any:
 
 def gains_from_channels_last(x: Tensor, weight: Tensor) -> bool:
     """Whether a convolution saves more on reordering its input than it spends on its weight."""
-    return x.is_cpu and x.dim() == weight.dim() > 3 and x.numel() >= weight.numel()
+    is_large = x.numel() >= max(weight.numel(), _LEAST_ELEMENTS)
+    return is_large and x.is_cpu and x.dim() == weight.dim() > 3
 
 
 def show_torchs_strides(result: Any, operands: list[Any]) -> None:
