@@ -250,7 +250,7 @@ def fault_of(seed, way, truth):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             out = estimated(way, net, argument)
-    except (NotImplementedError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         is_ours = type(error).__module__.startswith("vpkernels") or "module" in str(error)
         out = None if net.may_be_refused(way) and is_ours else error
     if (state_of([net, argument]), generator_states()) != before:

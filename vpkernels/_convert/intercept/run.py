@@ -68,7 +68,7 @@ class Run(TorchFunctionMode):
         self.refusal: Exception | None = None
         self.sources: list[Source] = []
         self.warnings: dict[str, str] = {}
-        self.path: set[Any] = set()  # the modules and functions that were called
+        self.path: set[Any] = set()  # the modules that were called, and their functions
 
     def execute(self, inputs: Inputs) -> Any:
         """Calls the copy, and returns what the method makes of its output."""
@@ -170,7 +170,7 @@ class Run(TorchFunctionMode):
             raise self.refusal
         rule = rule_of(func)
         if self.is_eager:
-            self.path.add(func)
+            self.path.add((self.scope.path, func))
         if not self.overlay.is_empty and not self.in_rule:
             args, kwargs = self.as_rule(map_leaves, self.current, (args, kwargs), records=False)
         operands = _uncertain_in(args, _uncertain_in(kwargs.values(), []))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..._compat import has_values, outside_transforms, unwrapped_value
 from ..._moments import Moments
+from ..copying.objects import is_flat, reachable
 from ..core.errors import NeedsOption
 from ..core.options import Options
 from ..core.structure import leaves, map_leaves
@@ -30,6 +31,15 @@ def form_of(inputs: Inputs) -> tuple:
 
 def tensors_in(inputs: Any) -> list[Tensor]:
     return [x.mean if isinstance(x, Moments) else x for x in leaves(inputs)]
+
+
+def all_tensors_in(inputs: Inputs) -> list[Tensor]:
+    """Also those that other objects than containers hold."""
+    return tensors_in(
+        inputs
+        if is_flat(inputs)
+        else [x for x in reachable(inputs) if isinstance(x, Tensor | Moments)]
+    )
 
 
 class PlanCache:
@@ -57,7 +67,7 @@ class PlanCache:
         tensors = tensors_in(inputs)
         if all(map(has_values, tensors)):
             # The flag of a module that is off may guard noise that only a larger input meets.
-            size = sum(tensor.numel() for tensor in tensors)
+            size = sum(tensor.numel() for tensor in all_tensors_in(inputs))
             if plan is None or size > self.sizes[form]:
                 plan, self.sizes[form] = self._observe(inputs), size
                 self.pathless.add(form)

@@ -15,7 +15,7 @@ from .search import FlagSearch
 from .selection import ancestry, chosen_flags, left_out_by_choice, muted_paths
 from .trace import Trace, Tracer, Variation
 
-_lock = threading.RLock()  # a trace filters warnings and adds a hook, both for the whole process
+_lock = threading.RLock()  # a trace watches the global generators and adds a global hook
 _USE_SAMPLING = 'Use vp.convert(net, method="sampling")'
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import threading
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -108,11 +107,7 @@ class Tracer(Reference):
         self.globals = GlobalGenerators()
         self.own_generators: list[tuple[torch.Generator, Tensor]] = []  # with their states
         try:
-            with (
-                warnings.catch_warnings(),
-                nn.modules.module.register_module_forward_pre_hook(self._refusing_originals()),
-            ):
-                warnings.simplefilter("ignore")
+            with nn.modules.module.register_module_forward_pre_hook(self._refusing_originals()):
                 self.run(self._recorded_call, self._run_op)
         except (Refusal, torch.OutOfMemoryError, MemoryError):
             raise
