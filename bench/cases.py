@@ -144,7 +144,7 @@ def lstm(steps, batch, width, with_baselines=True):
     if with_baselines:
         calls["eager"] = forced("reference", calls["ours"])
         options = {"method": "sampling", "samples": 100, "outputs": operator.itemgetter(0)}
-        calls["sampling"] = partial(vp.convert(layer, **options), x)
+        calls["sampling"] = partial(vp.convert(layer, check=False, **options), x)
     return calls
 
 
@@ -167,11 +167,11 @@ def lstm_step(width):
 
 def model(make, batch, with_baselines=True):
     net, x = make().to(DEVICE).eval(), torch.rand(batch, 1, 28, 28, device=DEVICE)
-    converted = vp.convert(net)
+    converted = vp.convert(net, method="forward", check=False)
     calls = {"forward pass": partial(net, x), "ours": partial(converted, x)}
     if with_baselines:
         calls |= same_formulas(converted, x)
-        calls["sampling"] = partial(vp.convert(net, method="sampling", samples=100), x)
+        calls["sampling"] = partial(vp.convert(net, check=False, method="sampling", samples=100), x)
     return calls
 
 

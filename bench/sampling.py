@@ -28,7 +28,7 @@ def timed(make, suits_baal):
     vp.propagate(net, False)
     estimators = {
         "plain": net,
-        "sampling": vp.convert(net, method="sampling", samples=SAMPLES),
+        "sampling": vp.convert(net, check=False, method="sampling", samples=SAMPLES),
         "done well": baselines.mc_done_well(net, SAMPLES),
         "loop": baselines.mc_loop(net, SAMPLES),
     }

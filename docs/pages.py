@@ -12,14 +12,17 @@ from vpkernels._convert.choice import Choice
 from vpkernels._convert.classify import Classification
 from vpkernels._convert.model import Converted
 from vpkernels._convert.rho_table import RhoTable
-from vpkernels._evaluate.report import Report
+from vpkernels._convert.verdict import Verdict
+from vpkernels._evaluate.report import CalibrationReport, Report
 
 RESULTS = {
     "a converted model": Converted,
     "model.covariance": Converted.covariance,
     "model.classify": Converted.classify,
     "model.rho": RhoTable,
-    "model.report": Choice,
+    "model.report": Verdict,
+    "model.report after vp.auto": Choice,
+    "a calibration's report": CalibrationReport,
     "a classification": Classification,
     "classification.log_likelihood": Classification.log_likelihood,
     "a comparison": Report,

@@ -20,7 +20,7 @@ net = nn.Sequential(
     *(nn.Linear(128, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, 10)),
 )
 train(net, F.cross_entropy, images[:1500], labels[:1500], 3 if args.quick else 600)
-model, x = vp.convert(net), images[-256:]  # only the forward method compiles and exports
+model, x = vp.convert(net), images[-256:]
 vp.calibrate(model, images[:1500].split(100), per="channel", seconds=args.seconds)
 
 compiled = torch.compile(model, fullgraph=True, backend="eager" if args.quick else "inductor")

@@ -9,6 +9,7 @@ from truth import (
     Forward,
     assert_as_sampled,
     assert_same,
+    convert,
     mc_dropout,
     random_moments,
     sample,
@@ -20,7 +21,7 @@ from vpkernels._convert.methods.adjoint import covariance
 
 
 def adjoint(net, **options):
-    return vp.convert(net, method="adjoint", **options)
+    return convert(net, method="adjoint", **options)
 
 
 def test_covariance_is_exact_for_a_linear_network(monkeypatch):
@@ -184,7 +185,7 @@ def test_many_outputs_are_refused_unless_some_are_chosen():
     with pytest.raises(ValueError, match=r"1000 values per row.*limit is 256.*topk"):
         adjoint(net)(x)
     top = adjoint(net, outputs=lambda y: y.topk(3))(x)
-    assert_same(top.values, vp.convert(net)(x).rearrange(lambda t: t.gather(1, top.indices)))
+    assert_same(top.values, convert(net)(x).rearrange(lambda t: t.gather(1, top.indices)))
 
 
 @pytest.mark.parametrize(
@@ -264,11 +265,11 @@ def test_a_whole_lstm_layer_equals_its_unrolled_steps_and_sampling(bidirectional
 
     net = Forward(forward, lstm=lstm)
     inputs = torch.randn(5, 3, 6), 0.3 * torch.randn(2 + 2 * bidirectional, 3, 8)
-    whole = vp.convert(net, method="adjoint")(*inputs)
+    whole = convert(net, method="adjoint")(*inputs)
     assert_as_sampled(whole, mc_dropout(net, *inputs), 0.15)
     uncertain = inputs[0], vp.Moments(inputs[1], torch.full_like(inputs[1], 0.1))
-    whole = vp.convert(net, method="adjoint")(*uncertain)
+    whole = convert(net, method="adjoint")(*uncertain)
     monkeypatch.setattr(
         "vpkernels._convert.methods.adjoint.method.is_linearisable", lambda *_: False
     )
-    assert_same(whole, vp.convert(net, method="adjoint")(*uncertain), rtol=1e-3, atol=1e-6)
+    assert_same(whole, convert(net, method="adjoint")(*uncertain), rtol=1e-3, atol=1e-6)

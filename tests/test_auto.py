@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 from torch import nn
-from truth import Forward, assert_same, mc_dropout, std_error
+from truth import Forward, assert_same, convert, mc_dropout, std_error
 
 import vpkernels as vp
 from vpkernels._evaluate import fit_channels
@@ -90,7 +90,7 @@ def test_without_time_it_still_gives_a_model():
 
 def test_the_choice_is_saved_with_the_options():
     net, x, file = nn.Sequential(nn.Dropout(0.5), cancelling()), torch.randn(4, 16), io.BytesIO()
-    model, fresh = auto(net, noise=["1.*"]), vp.convert(net)
+    model, fresh = auto(net, noise=["1.*"]), convert(net)
     torch.save(model.state_dict(), file)
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert_same(fresh(x), model(x))
@@ -104,7 +104,7 @@ def test_the_choice_is_saved_with_the_options():
     [
         ([], {}, "empty"),
         ([torch.full((4, 16), torch.nan)], {}, "not finite"),
-        ([torch.ones(4, 16)], {"tolerance": 0}, "positive"),
+        ([torch.ones(4, 16)], {"tolerance": 0}, "at least 0.005"),
         ([torch.ones(4, 16)], {"method": "adjoint"}, "chooses method"),
     ],
 )
@@ -115,18 +115,17 @@ def test_bad_input(batches, options, message):
 
 def test_advice_points_to_auto_and_blames_the_right_party():
     net, x = nn.Sequential(nn.Dropout(0.5), cancelling()), torch.randn(32, 16)
-    advice = vp.compare(vp.convert(net, noise=["1.*"]), x, samples=100).advice
+    advice = vp.compare(convert(net, noise=["1.*"]), x, samples=100).advice
     assert "vp.auto" in advice
-    assert "input" in vp.compare(vp.convert(net), x * torch.nan, samples=8).advice
+    assert "input" in vp.compare(convert(net), x * torch.nan, samples=8).advice
     overflowing = Forward(lambda m, x: m.drop(x * 30).exp().clamp_max(2.0), drop=nn.Dropout(0.5))
     assert (
-        "forward method's moments are not"
-        in vp.compare(vp.convert(overflowing), x, samples=8).advice
+        "forward method's moments are not" in vp.compare(convert(overflowing), x, samples=8).advice
     )
 
 
 def test_a_dense_output_is_plotted_as_two_maps():
-    model = vp.convert(nn.Sequential(nn.Dropout(0.2), nn.Conv2d(2, 3, 1)))
+    model = convert(nn.Sequential(nn.Dropout(0.2), nn.Conv2d(2, 3, 1)))
     figure = vp.compare(model, torch.randn(2, 2, 5, 7), samples=16).plot()
     assert [image.get_array().shape for axis in figure.axes for image in axis.images] == [
         (5, 7)
@@ -174,3 +173,82 @@ def test_a_cold_kernel_cache_does_not_count_against_a_method(monkeypatch):
     report = vp.auto(net, torch.randn(200, 32).split(50), seed=0, progress=False).report
     assert not is_cold and report.candidates[0].seconds < 500
     assert not any("time is up" in candidate.verdict for candidate in report.candidates)
+
+
+def test_every_output_is_within_the_tolerance():
+    net = Forward(lambda s, x: (s.wide(x), s.narrow(x)[:, :1]), narrow=cancelling())
+    net.wide = nn.Sequential(nn.Dropout(0.2), nn.Linear(16, 256))
+    model, x = auto(net), torch.randn(128, 16)
+    assert verdicts(model)["forward"] == "too far"
+    assert std_error(model(x)[1], mc_dropout(net, x, pick=lambda y: y[1])) < 0.12
+
+
+def test_too_few_rows_and_no_noise_are_errors():
+    net = nn.Sequential(nn.Dropout(0.2), nn.Linear(16, 1))
+    with pytest.raises(ValueError, match=r"too few rows.*at least 8"):
+        vp.auto(net, [torch.randn(2, 16)] * 4, progress=False)
+    with pytest.raises(ValueError, match="nothing in the model is random"):
+        auto(nn.Linear(16, 3))
+
+
+def test_a_candidate_that_fails_on_disturbed_rows_is_not_taken():
+    def forward(s, x):
+        h = s.head(x)
+        return h - 0.9 * (x.std(1, keepdim=True) > 2) * h.clone()
+
+    model = auto(Forward(forward, head=exact()))
+    assert verdicts(model)["forward"] == "too far on disturbed rows"
+
+
+def test_a_disturbance_that_the_model_cannot_take_is_said():
+    def forward(s, x):
+        assert x.abs().max() < 8, "out of range"
+        return s.head(x)
+
+    report = auto(Forward(forward, head=exact())).report
+    assert report.chosen.name == "forward" and "scaled by 3 (AssertionError" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore:.*as independent")
+def test_a_classifier_is_judged_by_its_scores():
+    """A shift of all logits, whose std one pass gets wrong, and a mask change no probability."""
+
+    def forward(s, x):
+        return s.head(torch.cat([s.drop(x), (h := s.drop(x[:, :1])) - h.clone()], 1)) + s.mask
+
+    head, mask = nn.Linear(17, 4), torch.tensor([0, 0, 0, -torch.inf])
+    head.weight.data[:, -1] = 3
+    net = Forward(forward, head=head, drop=nn.Dropout(0.2), mask=mask)
+    assert verdicts(auto(net))["forward"] == "too far"
+    assert auto(net, class_dim=-1).report.chosen.name == "forward"
+
+
+def test_the_report_does_not_outlive_the_weights_that_it_measured():
+    model = auto(net := exact())
+    model.load_state_dict(model.state_dict())
+    assert model.report.chosen.name == "forward"
+    net[1].weight.data.mul_(2)
+    assert model.report is None
+
+
+def test_a_seed_gives_the_same_fit_on_a_slow_machine_or_a_warning(monkeypatch):
+    net, batches, clock = cancelling(), torch.randn(320, 16).split(64), time.perf_counter
+
+    def fitted(slowness):
+        monkeypatch.setattr(time, "perf_counter", lambda: slowness * clock())
+        model, state = vp.convert(net), torch.get_rng_state()
+        vp.calibrate(model, batches, per="channel", seconds=100, seed=0, progress=False)
+        assert torch.equal(torch.get_rng_state(), state)
+        return model.rho.state_dict()
+
+    torch.testing.assert_close(fitted(1), fitted(5), rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="time ran out"):
+        fitted(10**6)
+
+
+def test_a_fit_that_is_no_better_is_not_stored(capsys):
+    model, batches = vp.convert(exact()), torch.randn(320, 16).split(64)
+    model.rho["1.weight"] = 0.0
+    reports = [vp.calibrate(model, batches, per="channel", samples=4, seed=s) for s in range(2)]
+    assert all(r.after.error() <= r.before.error() for r in reports)
+    assert "held-out rows" in capsys.readouterr().err

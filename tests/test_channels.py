@@ -8,13 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import Forward, assert_near, assert_same, mc_dropout, std_error
+from truth import Forward, assert_near, assert_same, convert, mc_dropout, std_error
 
 import vpkernels as vp
 from vpkernels._evaluate import fit_channels
 from vpkernels.functional._channels import Terms
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +45,10 @@ def maps(layers=nn):
 def test_a_gain_shrinks_what_rho_cannot():
     net, x = cancelling(), torch.randn(16, 4)
     exact = (0.2 * x).square() * 0.3 / 0.7
-    by_site = vp.convert(net)
+    by_site = convert(net)
     vp.calibrate(by_site, [torch.randn(64, 4)], progress=False)
     assert (by_site(x).var / exact).min() > 30
-    assert std_error(calibrated(vp.convert(net), 64, 4)(x), vp.Moments(x, exact)) < 0.1
+    assert std_error(calibrated(convert(net), 64, 4)(x), vp.Moments(x, exact)) < 0.1
 
 
 @pytest.mark.parametrize("layers", [nn, vp.nn])
@@ -58,7 +56,7 @@ def test_maps_at_a_size_that_it_has_not_seen(layers):
     net, x = maps(layers), torch.randn(6, 1, 12, 10)
     del net[4]  # over so few channels a norm is too far from linear for any one pass
     net[0].bias.data += 2  # so that a dropped channel moves its neighbouring pixels together
-    truth, model = mc_dropout(net, x, samples=600), vp.convert(net) if layers is nn else net
+    truth, model = mc_dropout(net, x, samples=600), convert(net) if layers is nn else net
     before = std_error(model(x), truth)
     after = calibrated(model, 8, 1, 8, 8)(x)
     assert std_error(after, truth) < 0.5 * before
@@ -69,7 +67,7 @@ def test_maps_at_a_size_that_it_has_not_seen(layers):
 def test_tied_masks_at_another_length(is_converted):
     lstm = vp.nn.LSTM(3, 8, input_dropout=0.3, recurrent_dropout=0.2, batch_first=True)
     net = Forward(lambda m, x: m.head(m.lstm(x + 1)[0]), lstm=lstm, head=vp.nn.Linear(8, 2)).eval()
-    x, model = torch.randn(8, 9, 3), vp.convert(net) if is_converted else net
+    x, model = torch.randn(8, 9, 3), convert(net) if is_converted else net
     truth = mc_dropout(net, x, samples=600)
     before = std_error(model(x), truth)
     assert std_error(calibrated(model, 16, 7, 3)(x), truth) < 0.6 * before
@@ -115,11 +113,9 @@ def attending(form):
 def test_attention_needs_it_and_then_is_near(form):
     net, x = attending(form), torch.randn(8, 7, 4)
     with pytest.raises(NotImplementedError, match='per="channel"'):
-        vp.convert(net)(x)
+        convert(net)(x)
     # Four samples have an error of 0.5.
-    assert (
-        std_error(calibrated(vp.convert(net), 16, 6, 4)(x), mc_dropout(net, x, samples=600)) < 0.25
-    )
+    assert std_error(calibrated(convert(net), 16, 6, 4)(x), mc_dropout(net, x, samples=600)) < 0.25
 
 
 def test_attention_on_certain_scores_is_exact_before_any_gain():
@@ -127,7 +123,7 @@ def test_attention_on_certain_scores_is_exact_before_any_gain():
         return F.scaled_dot_product_attention(x, x, m.drop(x), dropout_p=0.2 * m.training)
 
     net, x = Forward(attend, drop=nn.Dropout(0.3)), torch.randn(3, 5, 4)
-    model = calibrated(vp.convert(net), 3, 5, 4, count=1)
+    model = calibrated(convert(net), 3, 5, 4, count=1)
     model.rho.terms = {site: type(t)(torch.ones(())) for site, t in model.rho.terms.items()}
     weights = (x @ x.mT / 2).softmax(-1)
     assert_near(model(x).var, weights.square() @ x.square() * (1 / (0.7 * 0.8) - 1), 1e-5)
@@ -139,7 +135,7 @@ def test_attention_on_slightly_uncertain_scores_follows_the_jacobian(values_var)
     q, k, v = torch.randn(2, 1, 4), torch.randn(2, 5, 4), 10 + torch.randn(2, 5, 3)
     keys = vp.Moments(k, torch.full_like(k, 1e-4))
     values = v if values_var is None else vp.Moments(v, torch.full_like(v, values_var))
-    model = vp.convert(Forward(lambda m, *qkv: F.scaled_dot_product_attention(*qkv)))
+    model = convert(Forward(lambda m, *qkv: F.scaled_dot_product_attention(*qkv)))
     model.rho.terms = dict.fromkeys([":attention", ":matmul"], Terms(torch.ones(())))
     slopes = torch.func.jacrev(lambda k: (q @ k.mT / 2).softmax(-1) @ v)(k)
     assert_near(model(q, keys, values).var / 1e-4, slopes.square().sum((3, 4, 5)), 0.01)
@@ -148,7 +144,7 @@ def test_attention_on_slightly_uncertain_scores_follows_the_jacobian(values_var)
 def test_a_stored_readout_scales_the_variance_and_shifts_by_stds():
     net = nn.Sequential(nn.Dropout(0.5), nn.Linear(1, 1, bias=False))
     nn.init.constant_(net[1].weight, 3.0)
-    model, one, zero = vp.convert(net), torch.ones(1), torch.zeros(1, 1)
+    model, one, zero = convert(net), torch.ones(1), torch.zeros(1, 1)
     to_moments = torch.tensor([[4.0], [1.0]]).log() + torch.tensor([[0.0], [0.5]])
     model.rho.terms = {"1.weight": Terms(one, None, None, one[0], zero, zero, 20 * one, to_moments)}
     assert_near(model(2 * one[None]), (one[None] * (6 + 0.5 * 6), one[None] * 4 * 36), 1e-5)
@@ -160,14 +156,14 @@ def test_few_samples_do_not_bias_the_fit(monkeypatch):
     parts, x = {"drop": vp.nn.GaussianDropout(1.0), "layer": nn.Linear(2, 2)}, torch.randn(256, 1)
     nn.init.ones_(parts["layer"].weight)
     net = Forward(lambda m, x: m.layer(m.drop(x).repeat(1, 2)), **parts)
-    model, exact = calibrated(vp.convert(net), 1024, 1, samples=4), 4 * x.square()
+    model, exact = calibrated(convert(net), 1024, 1, samples=4), 4 * x.square()
     assert (model(x).var / exact).log().mean().abs() / 2 < 0.06
 
 
 @pytest.mark.parametrize("layers", [nn, vp.nn])
 def test_it_is_saved_with_the_model(layers):
     def fresh():
-        return vp.convert(maps()) if layers is nn else maps(vp.nn)
+        return convert(maps()) if layers is nn else maps(vp.nn)
 
     model, x, file = (
         calibrated(fresh(), 16, 1, 6, 6, count=2),
@@ -192,7 +188,7 @@ def test_it_is_saved_with_the_model(layers):
 def test_it_compiles_and_exports(shape, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     net = maps() if len(shape) == 4 else attending(fused)
-    model, x = calibrated(vp.convert(net), 16, *shape[1:], count=2), torch.randn(shape)
+    model, x = calibrated(convert(net), 16, *shape[1:], count=2), torch.randn(shape)
     assert model.rho.terms
     assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x), 1e-4)
     torch.onnx.export(model, (x,), tmp_path / "m.onnx", verbose=False)
@@ -204,13 +200,13 @@ def test_it_compiles_and_exports(shape, tmp_path):
 @pytest.mark.parametrize("last", [nn.LayerNorm(4), nn.Conv1d(8, 2, 2, 2), nn.GRU(4, 4)])
 def test_the_calibration_that_was_fitted_with_gradients_is_the_one_that_runs(last):
     net, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 4), last), torch.randn(2, 8, 4)
-    model = calibrated(vp.convert(net), 64, 8, 4)
+    model = calibrated(convert(net), 64, 8, 4)
     assert any(terms.to_moments is not None for terms in model.rho.terms.values())
     assert_near(torch.no_grad()(model)(x), model(x.requires_grad_()), 1e-4)
 
 
 def test_a_fit_that_goes_wrong_leaves_the_model_as_it_was(monkeypatch):
-    model = calibrated(vp.convert(cancelling()), 32, 4)
+    model = calibrated(convert(cancelling()), 32, 4)
     before = model.rho.state_dict()
     monkeypatch.setattr(fit_channels, "_RATE", 0.0)
     calibrated(model, 32, 4)
@@ -221,7 +217,7 @@ def test_a_fit_that_goes_wrong_leaves_the_model_as_it_was(monkeypatch):
 
 def test_batches_that_come_in_a_cycle_are_all_fitted():
     layers = nn.ModuleList(cancelling() for _ in range(5))
-    model = vp.convert(Forward(lambda m, x: m.layers[len(x) % 5](x), layers=layers))
+    model = convert(Forward(lambda m, x: m.layers[len(x) % 5](x), layers=layers))
     batches = [torch.randn(40 + i % 5, 4) for i in range(25)]
     vp.calibrate(model, batches, per="channel", progress=False, seed=0)
     for x in batches[:5]:  # 1.86 without a fit, and each has only a fifth of the steps
@@ -234,7 +230,7 @@ def test_a_path_that_it_never_saw_warns():
 
     net = Forward(branch, drop=nn.Dropout1d(0.2), a=nn.Linear(3, 2), b=nn.Linear(3, 2))
     with pytest.warns(UserWarning, match="b.weight.*never did in calibration"):
-        calibrated(vp.convert(net), 32, 3)(torch.randn(2, 3), other=True)
+        calibrated(convert(net), 32, 3)(torch.randn(2, 3), other=True)
 
 
 def test_per_site_does_not_buy_the_std_with_the_mean():
@@ -247,7 +243,7 @@ def test_per_site_does_not_buy_the_std_with_the_mean():
         return m.layer(m.drop(x)).relu().repeat(1, 2) @ torch.ones(2, 1)
 
     net, x = Forward(doubled, drop=nn.Dropout(0.2), layer=layer), torch.ones(8, 32)
-    model = vp.convert(net)
+    model = convert(net)
     vp.calibrate(model, [x], progress=False, samples=400, seed=0)
     truth = mc_dropout(net, x, samples=1000)
     assert ((model(x).mean - truth.mean).abs() / truth.std).mean() < 0.1
@@ -263,7 +259,7 @@ def test_per_site_does_not_buy_the_std_with_the_mean():
 )
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
-        vp.calibrate(vp.convert(cancelling()), [torch.randn(4, 4)], **options)
+        vp.calibrate(convert(cancelling()), [torch.randn(4, 4)], **options)
 
 
 def test_sampling_h_counts_the_variance_of_the_conditional_mean():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import Forward, assert_near, assert_same, random_moments
+from truth import Forward, assert_near, assert_same, convert, random_moments
 
 import vpkernels as vp
 from vpkernels.functional._channels import Terms
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*as independent")
 
 
 def converted(net, method, **options):
-    return vp.convert(net, method=method, samples=2000, seed=0, **options)
+    return convert(net, method=method, samples=2000, seed=0, **options)
 
 
 def entropy(p, dim):
@@ -126,24 +126,24 @@ def test_a_softmax_that_ends_a_model(method, squash):
 
 def test_a_softmax_over_positions_is_not_taken_for_one_over_classes():
     net, x = after(lambda y: y.mT.softmax(-1), nn.Linear(48, 4)), 0.3 * torch.randn(2, 4, 48)
-    assert_near(vp.convert(net)(x).std, sampled_logits(net, x).std(0), 0.15)
+    assert_near(convert(net)(x).std, sampled_logits(net, x).std(0), 0.15)
     with pytest.warns(UserWarning, match="as independent"):
-        vp.convert(after(lambda y: y.mT, nn.Linear(48, 4))).classify(x)
+        convert(after(lambda y: y.mT, nn.Linear(48, 4))).classify(x)
 
 
 def test_the_forward_covariance_is_the_last_layers():
     net, x = sharing(nn.Linear(6, 3)), torch.randn(2, 6)
     weight = net[1].weight
-    assert_near(vp.convert(net).covariance(x), weight * x[:, None] ** 2 / 4 @ weight.T, 1e-5)
+    assert_near(convert(net).covariance(x), weight * x[:, None] ** 2 / 4 @ weight.T, 1e-5)
     with pytest.raises(ValueError, match="within one position"):
-        vp.convert(net).covariance(torch.randn(2, 4, 6))
+        convert(net).covariance(torch.randn(2, 4, 6))
 
 
 @pytest.mark.parametrize("classes", [5, 60])
 def test_scores_take_the_logits_stds_from_the_calibration(classes):
     """A gain of 4 is the variance of dropout of 0.5, in place of 0.2."""
     layer, x = nn.Linear(48, classes), torch.randn(3, 48)
-    model = vp.convert(nn.Sequential(nn.Dropout(0.2), layer))
+    model = convert(nn.Sequential(nn.Dropout(0.2), layer))
     model.rho.terms = {"1.weight": Terms(torch.full((classes,), 4.0))}
     p = sampled_logits(nn.Sequential(nn.Dropout(0.5), layer), x).softmax(-1)
     expected = entropy(p.mean(0), 1) - entropy(p, 2).mean(0)
@@ -154,7 +154,7 @@ def test_scores_take_the_logits_stds_from_the_calibration(classes):
 @pytest.mark.parametrize("classes", [4, 40])
 def test_a_final_softmax_compiles_and_exports(classes):
     model, x = (
-        vp.convert(after(lambda y: (y / 2).softmax(1), nn.Linear(8, classes))),
+        convert(after(lambda y: (y / 2).softmax(1), nn.Linear(8, classes))),
         torch.randn(3, 8),
     )
     assert_near(torch.compile(model, fullgraph=True, backend="eager")(x), model(x), 1e-4)
@@ -176,7 +176,7 @@ def test_the_logits_are_found_by_name_or_are_the_only_output(method):
 @pytest.mark.parametrize("method", ["forward", "sampling"])
 def test_a_vocabulary_needs_no_matrix_of_its_size(method):
     """That would take 160 GB for each row."""
-    model = vp.convert(sharing(nn.Linear(4, 200_000)), method=method, samples=4)
+    model = convert(sharing(nn.Linear(4, 200_000)), method=method, samples=4)
     result = model.classify(torch.randn(2, 4))
     assert_near(result.probabilities.sum(1), torch.ones(2), 1e-3)
 
@@ -198,7 +198,7 @@ def test_scores_along_any_axis_and_with_a_variance_head():
 
 
 def test_a_pool_keeps_its_order_and_only_its_scores(capsys):
-    model, x = vp.convert(sharing(nn.Conv1d(4, 3, 1))), torch.randn(10, 4, 5)
+    model, x = convert(sharing(nn.Conv1d(4, 3, 1))), torch.randn(10, 4, 5)
     rows = [(row, 0) for row in x]
     loader, whole = torch.utils.data.DataLoader(rows, 4), model.classify(x, class_dim=1)
     found = vp.score_pool(model, loader, class_dim=1)

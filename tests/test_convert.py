@@ -15,14 +15,13 @@ from truth import (
     Forward,
     assert_as_sampled,
     assert_same,
+    convert,
     mc_dropout,
     sample,
     std_error,
 )
 
 import vpkernels as vp
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 
 
 def small_net():
@@ -36,7 +35,7 @@ def test_the_users_model_is_untouched_also_when_a_call_raises():
     net, x = small_net(), torch.randn(5, 1, 4, 4)
     net[1].eval()
     before, flags = copy.deepcopy(net), [m.training for m in net.modules()]
-    model = vp.convert(net)
+    model = convert(net)
     first = model(x)
     assert_same(model.eval()(x), first)
     assert_same(model.train()(x), first)
@@ -59,7 +58,7 @@ def test_an_input_changed_after_dropout_does_not_change_its_output():
         x.zero_()
         return dropped
 
-    assert vp.convert(Forward(forward))(torch.ones(2)).mean.tolist() == [1, 1]
+    assert convert(Forward(forward))(torch.ones(2)).mean.tolist() == [1, 1]
 
 
 @dataclasses.dataclass
@@ -84,7 +83,7 @@ def test_output_structure_is_kept(method):
     out = (
         vp.monte_carlo(net, x, {"scale": 3})
         if method == "sampled"
-        else vp.convert(net, method=method)(x, scale=3)
+        else convert(net, method=method)(x, scale=3)
     )
     torch.testing.assert_close(out["pair"][1][0].var, 4 * out["box"].value.var)
     assert out["pair"][0].var.all() and not out["plain"].var.any()
@@ -93,17 +92,14 @@ def test_output_structure_is_kept(method):
 
 def test_warnings_come_once():
     shared, x = nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1)), torch.ones(1, 2, 3, 3)
-    for net, message in (
-        (nn.ReLU(), "nothing in the model is random"),
-        (shared, "'0'.*shares one"),
-    ):
-        model = vp.convert(net)
+    for net, message in ((nn.ReLU(), "nothing in the model is random"), (shared, "far from MC")):
+        model = convert(net, check=True)
         with pytest.warns(UserWarning, match=message) as caught:
             out = [model(x) for _ in range(3)]
         assert len(caught) == 1 and out[0].var.any() == (net is shared)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert_as_sampled(vp.convert(shared, rho=1)(x), mc_dropout(shared, x))
+        assert_as_sampled(convert(shared, rho=1, check=True)(x), mc_dropout(shared, x))
 
 
 @pytest.mark.parametrize(
@@ -130,12 +126,12 @@ def test_what_has_no_rule_raises_and_names_the_module(op, message):
         lambda self, x: self.inner(F.dropout(x)) * 1, inner=Forward(lambda _, x: op(x) * 1)
     )
     with pytest.raises(NotImplementedError, match=f"module 'inner' .*{message}"):
-        vp.convert(net)(torch.ones(4, 4))
+        convert(net)(torch.ones(4, 4))
 
 
 def test_forward_method_refuses_a_transformer():
     with pytest.raises(NotImplementedError, match=r"'self_attn'.*attention"):
-        vp.convert(nn.TransformerEncoderLayer(8, 2, batch_first=True).eval())(torch.ones(1, 3, 8))
+        convert(nn.TransformerEncoderLayer(8, 2, batch_first=True).eval())(torch.ones(1, 3, 8))
 
 
 @pytest.mark.parametrize("method", ["forward", "adjoint"])
@@ -156,7 +152,7 @@ def test_registered_rules(method, monkeypatch):
         return vp.functional.gaussian_noise(x, 12**-0.5)
 
     net, x = nn.Sequential(Jitter(), Forward(lambda _, x: x.deg2rad())), torch.ones(2, 5)
-    assert_as_sampled(vp.convert(net, method=method)(x), mc_dropout(net, x))
+    assert_as_sampled(convert(net, method=method)(x), mc_dropout(net, x))
     with pytest.raises(TypeError, match="torch function or a module class"):
         vp.register_rule(small_net, jitter)
 
@@ -179,7 +175,7 @@ def test_stock_recurrent_layers(kind, packed):
         return pad_packed_sequence(out)[0]
 
     net = Forward(forward, rnn=kind(4, 24, num_layers=2, dropout=0.2))
-    forward_model, adjoint = vp.convert(net), vp.convert(net, method="adjoint", batch_dim=1)
+    forward_model, adjoint = convert(net), convert(net, method="adjoint", batch_dim=1)
     for length in (2, 3):
         x = torch.randn(length, 2, 4)
         sampled = mc_dropout(net, x, samples=600)
@@ -198,7 +194,7 @@ def test_a_forward_that_asks_for_the_class_of_its_rnn():
             state = self.rnn(x)[1]
             return state[0] if isinstance(self.rnn, nn.LSTM) else state
 
-    assert vp.convert(Asking())(torch.ones(5, 2, 3)).shape == (2, 2, 4)
+    assert convert(Asking())(torch.ones(5, 2, 3)).shape == (2, 2, 4)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
@@ -210,9 +206,9 @@ def test_a_python_loop_over_a_cell_uses_one_rho(kind):
         return state[0] if kind is nn.LSTMCell else state
 
     net, x = Forward(forward, cell=kind(16, 16)), torch.randn(3, 2, 16)
-    model, sampled = vp.convert(net), mc_dropout(net, x, samples=1000)
+    model, sampled = convert(net), mc_dropout(net, x, samples=1000)
     assert_as_sampled(model(x), sampled, 0.15)
-    assert_as_sampled(vp.convert(net, method="adjoint")(x), sampled, 0.1)
+    assert_as_sampled(convert(net, method="adjoint")(x), sampled, 0.1)
     vp.calibrate(model, [x], progress=False)
     assert list(model.rho) == ["cell.weight_hh"]
 
@@ -226,9 +222,9 @@ def test_posterior_from_elsewhere():
         return torch.func.functional_call(net, dict(zip(names, drawn, strict=True)), x)
 
     sampled = sample(with_weights, *[vp.Moments(net.get_parameter(n), variances[n]) for n in names])
-    model = vp.convert(net, weight_var=variances)
+    model = convert(net, weight_var=variances)
     assert_as_sampled(model(x), sampled, 0.06)
-    assert_as_sampled(vp.convert(net, weight_var=variances, method="adjoint")(x), sampled, 0.02)
+    assert_as_sampled(convert(net, weight_var=variances, method="adjoint")(x), sampled, 0.02)
     assert_as_sampled(vp.monte_carlo(model, x, samples=3000), sampled)
     assert vp.compare(model, x, seed=0).std_error < 0.08
 
@@ -244,13 +240,13 @@ def test_posterior_from_elsewhere():
 )
 def test_bad_weight_var_is_named(weight_var, message):
     with pytest.raises(ValueError, match=message):
-        vp.convert(small_net(), weight_var=weight_var)
+        convert(small_net(), weight_var=weight_var)
 
 
 @pytest.mark.host_only
 def test_copies_pickles_and_threads_agree():
     net = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 4), nn.LSTM(4, 3))
-    model, inputs = vp.convert(net, rho=0.1), torch.randn(8, 10, 2, 4)
+    model, inputs = convert(net, rho=0.1), torch.randn(8, 10, 2, 4)
     expected = [model(x)[0] for x in inputs]
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin(inputs[0])[0], expected[0])
@@ -274,11 +270,11 @@ def test_a_sequential_is_fused_unless_a_hook_would_be_skipped(monkeypatch):
     net = nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 2))
     x, calls, linear = torch.randn(3, 4), [], vp.functional.linear
     monkeypatch.setattr(vp.functional, "linear", lambda *a, **k: calls.append(k) or linear(*a, **k))
-    fused = vp.convert(net, rho=0.1)(x)
+    fused = convert(net, rho=0.1)(x)
     assert [(k["dropout"], k.get("activation")) for k in calls] == [(0.5, "relu"), (0.5, None)]
-    assert_same(fused, vp.layer_moments(vp.convert(net, rho=0.1), x)[""])
+    assert_same(fused, vp.layer_moments(convert(net, rho=0.1), x)[""])
     net[2].register_forward_hook(lambda module, args, output: output * 2)
-    torch.testing.assert_close(vp.convert(net, rho=0.1)(x).var, 4 * fused.var)
+    torch.testing.assert_close(convert(net, rho=0.1)(x).var, 4 * fused.var)
 
 
 def test_a_model_of_our_layers_converts_to_the_same_moments():
@@ -292,7 +288,7 @@ def test_a_model_of_our_layers_converts_to_the_same_moments():
         vp.nn.LSTM(4, 3, recurrent_dropout=0.1, rho=0.2),
     ).eval()
     x = torch.randn(5, 2, 4)
-    assert_same(vp.convert(net)(x)[0], net(x)[0])
+    assert_same(convert(net)(x)[0], net(x)[0])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -300,11 +296,11 @@ def test_models_whose_calls_cannot_be_seen_are_refused():
     for net in (
         torch.jit.script(nn.Dropout()),
         nn.DataParallel(nn.Dropout()),
-        vp.convert(nn.Dropout()),
+        convert(nn.Dropout()),
         len,
     ):
         with pytest.raises(TypeError):
-            vp.convert(net)
+            convert(net)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -315,7 +311,7 @@ def test_a_batch_norm_folded_into_its_convolution_gives_the_same(bias):
     norm.running_var.uniform_(0.5, 2)
     net, x = nn.Sequential(layer, norm), torch.randn(2, 4, 5, 5)
     matrix = torch.autograd.functional.jacobian(net, x).view(-1, x.numel())
-    model, uncertain = vp.convert(net, rho=0.2), vp.Moments(x, torch.ones_like(x))
+    model, uncertain = convert(net, rho=0.2), vp.Moments(x, torch.ones_like(x))
     model(uncertain)  # which also runs the plain model, to check its noise
     with torch.profiler.profile() as profile:
         out = model(uncertain)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import Forward, assert_near, random_moments
+from truth import Forward, assert_near, convert, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -67,7 +67,7 @@ def network(forward):
 
 @torch.no_grad()
 def test_every_convolution_of_a_unet_gets_channels_last_moments(monkeypatch):
-    model, x, strides = vp.convert(network(unet), rho=0.0), torch.randn(4, 8, 96, 96), []
+    model, x, strides = convert(network(unet), rho=0.0), torch.randn(4, 8, 96, 96), []
     monkeypatch.setattr(method, "channels_last", spying(method.channels_last, strides))
     model(x)
     assert [stride == 1 for stride in strides[-3:]] == [False, True, True]
@@ -84,9 +84,9 @@ def spying(convert, strides):
 @pytest.mark.parametrize("forward", [unet, written_through_a_view])
 def test_the_model_and_its_caller_see_torchs_layout(forward, monkeypatch):
     net, x = network(forward), torch.randn(4, 8, 96, 96)
-    out = vp.convert(net, rho=0.1)(x)
+    out = convert(net, rho=0.1)(x)
     monkeypatch.setattr(method, "gains_from_channels_last", lambda x, weight: False)
-    assert_near(out, vp.convert(net, rho=0.1)(x), 1e-4)
+    assert_near(out, convert(net, rho=0.1)(x), 1e-4)
     assert (out if forward is unet else out[0]).mean.is_contiguous()
 
 

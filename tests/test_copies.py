@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import EVERY_WAY, Forward, assert_as_sampled, assert_moments, estimate
+from truth import EVERY_WAY, Forward, assert_as_sampled, assert_moments, convert, estimate
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one", "ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 Pair = collections.namedtuple("Pair", "first second")
 ONES = torch.ones(8, 4)
 
@@ -131,7 +131,7 @@ def test_a_feature_extractor_is_left_untouched(way):
 def test_a_change_deep_in_an_attribute_is_followed(method):
     net = Forward(lambda s, x: F.dropout(x, s.cfg["drop"].p), cfg={})
     net.cfg["drop"] = types.SimpleNamespace(p=0.5)
-    model = vp.convert(net, method=method, samples=2000, seed=0)
+    model = convert(net, method=method, samples=2000, seed=0)
     assert_moments(model(ONES), 1, 1, method)
     net.cfg["drop"].p = 0.1
     assert_moments(model(ONES), 1, 1 / 9, method)
@@ -146,9 +146,9 @@ def test_a_sharded_model_and_an_object_that_cannot_be_copied_are_named():
     layer = nn.Dropout()
     layer.__class__ = sharded
     with pytest.raises(vp.Refusal, match="sharded"):
-        vp.convert(layer)
+        convert(layer)
     with pytest.raises(vp.Refusal, match="no copies"):
-        vp.convert(Forward(lambda _, x: d(x), held=Stubborn()))
+        convert(Forward(lambda _, x: d(x), held=Stubborn()))
 
 
 @pytest.mark.parametrize("way", EVERY_WAY)
@@ -222,7 +222,7 @@ def test_state_kept_between_calls_is_refused(program, way):
 
 @pytest.mark.parametrize("method", EVERY_WAY[:3])
 def test_state_that_is_passed_and_returned_adds_up(method):
-    model = vp.convert(Forward(lambda _, x, h: h + d(x)), method=method, samples=2000)
+    model = convert(Forward(lambda _, x, h: h + d(x)), method=method, samples=2000)
     assert_moments(model(ONES, model(ONES, 0 * ONES)), 2, 2, method)
 
 
@@ -252,8 +252,8 @@ def test_a_weight_that_forward_renormalises_stays_as_it_was(way):
 def test_a_compiled_model_leaves_weights_and_arguments_too():
     net, x = Forward(renormalised, fc=nn.Linear(4, 2, bias=False)), ONES.clone()
     nn.init.constant_(net.fc.weight, 3.0)
-    assert_moments(torch.compile(vp.convert(net), backend="eager")(x), 4, 4, "forward")
-    scaling = vp.convert(Forward(lambda _, x: d(x.mul_(2))))
+    assert_moments(torch.compile(convert(net), backend="eager")(x), 4, 4, "forward")
+    scaling = convert(Forward(lambda _, x: d(x.mul_(2))))
     assert_moments(torch.compile(scaling, backend="eager", fullgraph=True)(x), 2, 4, "forward")
     assert (net.fc.weight == 3).all() and (x == 1).all()
 
@@ -261,7 +261,7 @@ def test_a_compiled_model_leaves_weights_and_arguments_too():
 @pytest.mark.parametrize("method", EVERY_WAY[:3])
 def test_a_covariance_is_that_of_the_input_as_it_was(method):
     net, x = nn.Sequential(nn.Dropout(), nn.Linear(4, 3)), torch.randn(2, 4)
-    model = vp.convert(net, method=method, seed=0)
+    model = convert(net, method=method, seed=0)
     expected, result = model.classify(x).covariance, model.classify(x)
     x.mul_(5)
     torch.testing.assert_close(result.covariance, expected)

@@ -7,10 +7,10 @@ import simulated_device
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
-from truth import Forward, assert_near
+from truth import Forward, assert_near, convert
 
 import vpkernels as vp
-from vpkernels._evaluate.agreement import seconds_once
+from vpkernels._evaluate.timing import seconds_once
 from vpkernels._ops import dispatch
 
 pytestmark = pytest.mark.host_only
@@ -28,15 +28,15 @@ def mixing():
 
 
 def propagated(net, x):
-    adjoint = vp.convert(net, method="adjoint")
+    adjoint = convert(net, method="adjoint")
     logits, covariance = adjoint(x), adjoint.covariance(x)
     scores = vp.scores.class_probabilities(logits), vp.scores.mutual_information(logits)
     with_covariance = vp.scores.class_probabilities(logits, covariance)
-    return vp.convert(net, rho=0.1)(x), logits, covariance, *scores, with_covariance
+    return convert(net, rho=0.1)(x), logits, covariance, *scores, with_covariance
 
 
 def fitted(net, x, labels):
-    model = vp.convert(net)
+    model = convert(net)
     vp.calibrate(model, [(x, labels)], objective="likelihood", progress=False)
     vp.calibrate(model, [x], samples=50, seed=0, progress=False)
     return vp.compare(model, x, samples=100, seed=0).std_error
@@ -59,7 +59,7 @@ def test_the_forward_method_on_fake_cuda_tensors_never_reads_a_value(name, monke
     monkeypatch.setattr(dispatch, "automatic", lambda device: name)
     net = classifier().to("meta")
     net[4] = nn.AvgPool1d(2)  # max pooling indexes, for which even a fake tensor needs a driver
-    model = vp.convert(net, rho=0.1)
+    model = convert(net, rho=0.1)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():
             for held in (module._parameters, module._buffers):
@@ -108,11 +108,11 @@ def test_host_syncs_do_not_grow_with_the_batch(accelerator):
     net, mixer = classifier().to("sim"), mixing().to("sim")
     gaussian = {"9.weight": torch.full((3, 8), 0.01, device="sim")}
     calls = {
-        "forward": vp.convert(net, rho=0.1),
+        "forward": convert(net, rho=0.1),
         "scores": lambda x: vp.scores.mutual_information(vp.Moments(x[:, 0], x[:, 1].abs())),
-        "adjoint": vp.convert(net, method="adjoint"),
-        "adjoint, mixed rows": vp.convert(mixer, method="adjoint"),
-        "adjoint, Gaussian weights": vp.convert(net, method="adjoint", weight_var=gaussian),
+        "adjoint": convert(net, method="adjoint"),
+        "adjoint, mixed rows": convert(mixer, method="adjoint"),
+        "adjoint, Gaussian weights": convert(net, method="adjoint", weight_var=gaussian),
     }
     for name, call in calls.items():
         inputs = [torch.randn(rows, 2, 8).to("sim") for rows in (3, 24)]

@@ -15,6 +15,7 @@ from truth import (
     Forward,
     assert_as_sampled,
     assert_same,
+    convert,
     mc_dropout,
     peak_bytes_after,
     random_moments,
@@ -77,7 +78,7 @@ print(-after(10) + after(400))
 @pytest.mark.parametrize("converted", [True, False])
 def test_calibration_closes_most_of_the_gap_on_held_out_images(trained, converted):
     net, data, x, reference = trained
-    model = vp.convert(net) if converted else mlp(vp.nn).eval()
+    model = convert(net) if converted else mlp(vp.nn).eval()
     if not converted:
         model.load_state_dict(net.state_dict())
     assert std_error(model(x), reference) > 0.3
@@ -96,7 +97,7 @@ def test_calibration_closes_most_of_the_gap_on_held_out_images(trained, converte
     ],
 )
 def test_forms_of_batch(form, unpack):
-    model = vp.convert(nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1)))
+    model = convert(nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1)))
     with torch.inference_mode():
         endless = (form(torch.ones(4, 8, 3, 3)) for _ in iter(int, 1))
         vp.calibrate(model, endless, unpack=unpack, max_batches=2, progress=False)
@@ -108,8 +109,8 @@ def test_calibration_survives_candidates_that_overflow():
     for block in blocks:
         nn.init.orthogonal_(block.weight)
     net, x = nn.Sequential(nn.Dropout(0.1), *blocks), torch.randn(4, 400)
-    assert not vp.convert(net, rho=0.7)(x).var.isfinite().all()
-    model = vp.convert(net)
+    assert not convert(net, rho=0.7)(x).var.isfinite().all()
+    model = convert(net)
     vp.calibrate(model, [x], progress=False)
     assert vp.compare(model, x, samples=100).std_error < 0.1
 
@@ -119,7 +120,7 @@ def test_an_interrupted_or_empty_calibration_changes_nothing():
         yield torch.randn(4, 64)
         raise KeyboardInterrupt
 
-    model = vp.convert(mlp(), rho=0.25)
+    model = convert(mlp(), rho=0.25)
     with pytest.raises(KeyboardInterrupt):
         vp.calibrate(model, interrupted())
     for batches, message in (
@@ -136,13 +137,13 @@ def test_an_interrupted_or_empty_calibration_changes_nothing():
 def test_likelihood_recovers_the_rho_that_made_the_targets(task):
     net, x = nn.Sequential(nn.Dropout(), nn.Linear(32, 3)), 3 * torch.randn(6000, 32)
     net[1].weight.data *= 3
-    draws = vp.convert(net, rho=0.2)(x).to_distribution().sample()
+    draws = convert(net, rho=0.2)(x).to_distribution().sample()
     targets = (
         draws + torch.randn(6000, 3)
         if task == "regression"
         else torch.multinomial(draws.softmax(1), 1)[:, 0]
     )
-    model = vp.convert(net)
+    model = convert(net)
     vp.calibrate(model, [(x, targets)], objective="likelihood", noise_var=1.0)
     assert model.rho["1.weight"] == pytest.approx(0.2, abs=0.051)
 
@@ -157,7 +158,7 @@ def residual():
 
 @pytest.mark.parametrize("through", ["torch", "safetensors"])
 def test_rho_loads_into_a_model_that_has_not_been_called(through):
-    model, fresh, x = vp.convert(residual(), rho=0.01), vp.convert(residual()), torch.randn(2, 4)
+    model, fresh, x = convert(residual(), rho=0.01), convert(residual()), torch.randn(2, 4)
     model.rho["fc.weight"], model.rho[":add"], fresh.rho[":sum"] = 0.25, 0.5, 1
     keys = set(model.state_dict())
     model(x)
@@ -181,14 +182,14 @@ def test_stored_format_version_1():
         "rho.site.fc.weight": torch.tensor(1.0, dtype=torch.float64),
         "rho.site.:add": torch.tensor(0.5, dtype=torch.float64),
     }
-    model = vp.convert(residual())
+    model = convert(residual())
     model.load_state_dict(stored)
     assert model(torch.ones(4)).var.tolist() == [1 + 16 + 4] * 4
     again = model.state_dict()
     assert all(torch.equal(again[key], v) for key, v in stored.items() if "version" not in key)
     for change, message in (
         ({"rho.site.gone.weight": torch.tensor(0.0)}, "Unexpected.*gone"),
-        ({"rho.format_version": torch.tensor(3)}, "upgrade"),
+        ({"rho.format_version": torch.tensor(4)}, "upgrade"),
     ):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict({**stored, **change})
@@ -196,7 +197,7 @@ def test_stored_format_version_1():
 
 def test_compare_reports_the_true_error_from_few_samples(trained):
     net, data, x, reference = trained
-    model = vp.convert(net)
+    model = convert(net)
     report = vp.compare(model, x, samples=100, seed=0)
     assert report.std_error == pytest.approx(std_error(model(x), reference), rel=0.05)
     assert report.sources == [f"{i} (dropout)" for i in (2, 5, 8)]
@@ -222,7 +223,7 @@ def test_compare_of_an_exact_model_is_limited_by_the_reference():
 
 def test_layer_moments():
     net, x = mlp(vp.nn).eval(), torch.randn(2, 64)
-    for model in (net, vp.convert(net)):
+    for model in (net, convert(net)):
         found = vp.layer_moments(model, x)
         assert not found["1"].var.any()
         assert_same(found["4"], net[:5](x))
@@ -268,10 +269,15 @@ def on_two_ranks(rank, store):
         gradients(nn.parallel.DistributedDataParallel(net), x.chunk(2)[rank]), alone
     )
 
-    model = vp.convert(nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1)))
+    model = convert(nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1)))
     vp.calibrate(model, [torch.ones(4, 8, 3, 3)] * rank, progress=False)  # rank 0 has no data
     dist.all_gather_object(both := [None, None], dict(model.rho))
     assert both[0] == both[1] and both[0]["1:avg_pool"] > 0.9
+    noisy = nn.Sequential(nn.Dropout2d(), nn.AdaptiveAvgPool2d(1))
+    vp.auto(
+        noisy, [torch.ones(10, 8, 3, 3)], tolerance=0.3, seconds=[1e-3, 9][rank], progress=False
+    )
+    dist.barrier()  # which a collective on one rank alone would have left waiting
     dist.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from truth import Forward, assert_near, random_moments
+from truth import Forward, assert_near, convert, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -84,7 +84,7 @@ def test_half_precision_products_keep_half_operands(dtype):
 
 
 def test_a_captured_rho_follows_assignment_loading_and_calibration(monkeypatch):
-    layer, model = vp.nn.Linear(2, 2, rho=0.25), vp.convert(nn.Linear(2, 2), rho=0.25)
+    layer, model = vp.nn.Linear(2, 2, rho=0.25), convert(nn.Linear(2, 2), rho=0.25)
     hosts, like = (layer.rho, model.rho.tensors["weight"]), torch.ones(1)
     monkeypatch.setattr(rho, "is_capturing", lambda like: True)
     with pytest.raises(RuntimeError, match="run the model once"):
@@ -104,7 +104,10 @@ def test_a_certain_lstm_is_run_so_that_cudnn_can_differentiate_it(monkeypatch):
     spy = lambda *arguments: calls.append(arguments[5:7]) or torch.lstm(*arguments)  # noqa: E731
     monkeypatch.setitem(_stack.TORCH_KERNELS, _stack.LSTM, spy)
     net = Forward(lambda s, x: s.drop(s.lstm(x)[0]), lstm=nn.LSTM(2, 2), drop=nn.Dropout())
-    vp.convert(net)(torch.ones(3, 1, 2))
+    model = convert(net)
+    model(torch.ones(3, 1, 2))
+    calls.clear()
+    model(torch.ones(3, 1, 2))
     assert calls == [(0.0, True)]
 
 
@@ -117,7 +120,7 @@ def test_the_adjoints_passes_survive_tf32_convolutions(monkeypatch):
 
     layers = [m for _ in range(16) for m in (nn.Conv1d(8, 8, 3, padding=1), nn.Tanh())]
     net = nn.Sequential(nn.Dropout(), *layers, nn.Flatten(), nn.Linear(48, 10))
-    model, x, passes = vp.convert(net, method="adjoint"), torch.randn(16, 8, 6), []
+    model, x, passes = convert(net, method="adjoint"), torch.randn(16, 8, 6), []
     expected, grad = model(x), torch.autograd.grad
 
     def counting(*args, **kwargs):

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from truth import (
     assert_as_sampled,
     assert_same,
+    convert,
     mc_dropout,
     peak_bytes_after,
     random_moments,
@@ -101,7 +102,7 @@ def test_dropout_samples_as_torch_does_and_propagates_in_eval(name):
 def test_what_train_samples_is_what_eval_propagates(layer, x):
     layer = layer().eval()
     assert_as_sampled(layer(x), mc_dropout(layer, x))
-    assert_same(vp.convert(layer)(x), layer(x))
+    assert_same(convert(layer)(x), layer(x))
 
 
 def test_a_dropped_word_is_dropped_everywhere():
@@ -122,7 +123,7 @@ def test_return_type_follows_the_options_not_their_values():
 def test_propagate_is_a_switch_and_a_context_manager():
     x = torch.ones(2, 3)
     net = nn.Sequential(vp.nn.Dropout(), vp.nn.GaussianLinear(3, 2)).eval()
-    for model in (net, vp.convert(net)):
+    for model in (net, convert(net)):
         with vp.propagate(model, False):
             assert torch.equal(model(x), nn.functional.linear(x, net[1].weight, net[1].bias))
         assert isinstance(model(x), vp.Moments)
@@ -268,7 +269,7 @@ def test_gaussian_layers_against_sampled_weights(convolution):
     drawn = sample(apply, x.mean, *parameters)
     assert_as_sampled(layer(x.mean), drawn)
     assert_as_sampled(vp.monte_carlo(layer, x.mean, samples=4000), drawn)
-    assert_same(vp.convert(layer)(x), layer.eval()(x))
+    assert_same(convert(layer)(x), layer.eval()(x))
 
 
 def test_kl_divergence_matches_torch_distributions():

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import Forward, assert_as_sampled, mc_dropout, std_error
+from truth import Forward, assert_as_sampled, convert, mc_dropout, std_error
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one", "ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
 def graph_model(name):
@@ -22,7 +22,7 @@ def test_graph_networks(name):
     truth = mc_dropout(net, x, edges, samples=1000)
 
     def error(method):  # not of logarithms: behind dead units some stds are rare events
-        std = vp.convert(net, method=method, samples=1000)(x, edges).std
+        std = convert(net, method=method, samples=1000)(x, edges).std
         return (std - truth.std).norm() / truth.std.norm()
 
     assert error("sampling") < 0.08 and error("adjoint") < 0.15
@@ -41,7 +41,7 @@ def test_sliding_window_inference(method):
         Forward(lambda s, x: infer(x, (4, 4), 2, s.inner, 0.5), inner=inner),
         torch.randn(1, 1, 8, 6),
     )
-    out = vp.convert(net, method=method, samples=1000)(x)
+    out = convert(net, method=method, samples=1000)(x)
     assert_as_sampled(out, mc_dropout(net, x, samples=1000), 0.05)
 
 
@@ -83,10 +83,10 @@ def test_transformers_without_naming_a_module(kind, settings):
     more = {} if kind == "GPT2" else {"decoder_input_ids": ids}
     net = Forward(lambda s, ids: s.inner(ids, **more).last_hidden_state[:, -1, :6], inner=inner)
     truth = mc_dropout(net, ids, samples=500)
-    model = vp.convert(net, method="sampling", samples=500)
+    model = convert(net, method="sampling", samples=500)
     assert std_error(model(ids), truth) < 0.12 and not model._estimator.why_looped
     assert not model._estimator.copy.plan.needs_loop
-    assert std_error(vp.convert(net, method="adjoint")(ids), truth) < 0.2
+    assert std_error(convert(net, method="adjoint")(ids), truth) < 0.2
 
 
 @pytest.mark.parametrize("method", ["adjoint", "sampling"])
@@ -104,7 +104,7 @@ def test_the_dropout_of_a_lora_adapter_alone(method):
     for module in net.modules():
         module.is_adapter = module in adapters
     truth = mc_dropout(net, ids, samples=500, train=lambda m: m.is_adapter)
-    out = vp.convert(net, method=method, noise=["*lora_dropout*"], samples=500)(ids)
+    out = convert(net, method=method, noise=["*lora_dropout*"], samples=500)(ids)
     assert_as_sampled(out, truth, 0.07)
 
 
@@ -125,11 +125,11 @@ class WeightDropped(nn.Module):
 )
 def test_a_weight_dropped_lstm(method, tolerance):
     net, x = WeightDropped(), torch.randn(2, 3, 4)
-    out = vp.convert(net, method=method, samples=1000)(x)
+    out = convert(net, method=method, samples=1000)(x)
     assert_as_sampled(out, mc_dropout(net, x, samples=1000), tolerance)
 
 
 def test_the_tanh_form_of_gelu_far_from_zero():
     gelu = pytest.importorskip("transformers.activations").NewGELUActivation()
     x = vp.Moments(torch.tensor([8.31]), torch.tensor([2.64]))
-    assert vp.convert(gelu, method="adjoint")(x).std.item() == pytest.approx(2.64**0.5, rel=0.01)
+    assert convert(gelu, method="adjoint")(x).std.item() == pytest.approx(2.64**0.5, rel=0.01)

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import EVERY_WAY, Forward, assert_moments, estimate
+from truth import EVERY_WAY, Forward, assert_moments, convert, estimate
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one", "ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 PROPAGATING = ["forward", "adjoint"]
 
 
@@ -125,14 +125,14 @@ def followed(kind):
 @pytest.mark.parametrize("method", PROPAGATING)
 @pytest.mark.parametrize("kind", INCLUDED)
 def test_it_is_included(kind, method):
-    out = vp.convert(followed(kind), method=method)(torch.ones(8, 4))
+    out = convert(followed(kind), method=method)(torch.ones(8, 4))
     torch.testing.assert_close(tuple(out), (torch.ones(8, 4), torch.full((8, 4), VARIANCE)))
 
 
 @pytest.mark.parametrize("method", PROPAGATING)
 @pytest.mark.parametrize("kind", REFUSED)
 def test_it_is_refused_at_every_call(kind, method):
-    model = vp.convert(followed(kind), method=method)
+    model = convert(followed(kind), method=method)
     for _ in range(2):
         with pytest.raises(NotImplementedError, match=r'module .*method="sampling"'):
             model(torch.ones(8, 4))
@@ -142,7 +142,7 @@ def test_it_is_refused_at_every_call(kind, method):
 def test_sampling_and_the_reference_have_it(kind):
     net, x = followed(kind), torch.ones(8, 4)
     for out in (
-        vp.convert(net, method="sampling", samples=400)(x),
+        convert(net, method="sampling", samples=400)(x),
         vp.monte_carlo(net, x, samples=400),
     ):
         # Even with one draw for all elements, 400 samples have the variance within 1% (1 σ).
@@ -153,7 +153,7 @@ def test_noise_on_a_path_that_a_later_input_takes_is_found():
     net = Forward(
         lambda s, x: s.d(s.rare(x) if x.sum() < 0 else x), rare=Regularized(), d=nn.Dropout(0.1)
     )
-    model = vp.convert(net)
+    model = convert(net)
     assert model(torch.ones(1)).var.item() == pytest.approx(1 / 9)
     assert model(-torch.ones(1)).var.item() == pytest.approx(VARIANCE)
 
@@ -162,7 +162,7 @@ def test_noise_on_a_path_that_a_later_input_takes_is_found():
 def test_the_checks_run_once_for_a_code_path_and_leave_every_generator(method):
     calls, net = [], followed(Regularized)
     net.register_forward_pre_hook(lambda *_: calls.append(1))
-    model = vp.convert(net, method=method, seed=0)
+    model = convert(net, method=method, seed=0)
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()[2]
     model(torch.ones(3, 2))
     calls.clear()
@@ -174,7 +174,7 @@ def test_the_checks_run_once_for_a_code_path_and_leave_every_generator(method):
 @pytest.mark.parametrize("is_called", [False, True])
 def test_a_compiled_model_has_the_noise_whether_or_not_it_was_called_first(is_called):
     for _ in range(10):  # more models than Dynamo compiles one function for
-        model, x = vp.convert(followed(Regularized)), torch.ones(2)
+        model, x = convert(followed(Regularized)), torch.ones(2)
         if is_called:
             model(x)
         compiled = torch.compile(model, fullgraph=True, backend="eager")
@@ -183,7 +183,7 @@ def test_a_compiled_model_has_the_noise_whether_or_not_it_was_called_first(is_ca
 
 @pytest.mark.host_only
 def test_an_export_asks_for_one_call_and_then_has_the_noise():
-    model, x = vp.convert(followed(Regularized)), torch.ones(2)
+    model, x = convert(followed(Regularized)), torch.ones(2)
     with pytest.raises(vp.Refusal, match="call the converted model once"):
         torch.export.export(model, (x,))
     with pytest.raises(Exception, match="call the converted model once"):
@@ -196,7 +196,7 @@ def test_an_export_asks_for_one_call_and_then_has_the_noise():
 
 
 def test_a_first_call_under_vmap_finds_the_noise():
-    out = torch.vmap(vp.convert(followed(Regularized)))(torch.ones(3, 2))
+    out = torch.vmap(convert(followed(Regularized)))(torch.ones(3, 2))
     torch.testing.assert_close(out.var, torch.full((3, 2), VARIANCE))
 
 
@@ -232,7 +232,7 @@ GUARDED = {
 @pytest.mark.parametrize("method", [*PROPAGATING, "sampling"])
 @pytest.mark.parametrize("name", GUARDED)
 def test_no_name_and_no_first_input_hides_noise(name, method):
-    model = vp.convert(followed(GUARDED[name]), method=method, samples=500, seed=0)
+    model = convert(followed(GUARDED[name]), method=method, samples=500, seed=0)
     model(torch.ones(2, 4))
     assert_moments(model(torch.ones(8, 4)), 1, VARIANCE, method)
 
@@ -311,7 +311,7 @@ def test_attention_that_draws_inside_one_op_is_still_checked(monkeypatch):
         return y if s.training else y.softmax(-1)
 
     with pytest.raises(vp.Refusal, match="both for noise and for something else"):
-        vp.convert(Forward(forward), method="adjoint")(torch.randn(2, 3, 4))
+        convert(Forward(forward), method="adjoint")(torch.randn(2, 3, 4))
 
 
 @pytest.mark.parametrize("method", ["forward", "sampling"])
@@ -355,10 +355,10 @@ class WithHead(Encoder):
 
 def test_noise_that_is_left_out_is_listed_and_the_reference_does_not_follow():
     x = torch.ones(8, 2)
-    report = vp.compare(vp.convert(Encoder()), x, seed=0)
+    report = vp.compare(convert(Encoder()), x, seed=0)
     assert report.left_out == ["top level (LayerDrop or input masking)"]
     assert report.overall.std_ratio == pytest.approx(2**0.5, rel=0.15) and "Left out" in str(report)
-    assert vp.compare(vp.convert(WithHead()), x, seed=0).left_out == ["aux.0 (auxiliary head)"]
+    assert vp.compare(convert(WithHead()), x, seed=0).left_out == ["aux.0 (auxiliary head)"]
 
 
 def test_an_overridden_train_that_keeps_a_part_off_is_obeyed():
@@ -369,7 +369,7 @@ def test_an_overridden_train_that_keeps_a_part_off_is_obeyed():
             return self
 
     net = Frozen(nn.Sequential(nn.Dropout(), nn.PReLU()), nn.Dropout(0.1))
-    assert vp.convert(net)(torch.ones(1)).var.item() == pytest.approx(1 / 9)
+    assert convert(net)(torch.ones(1)).var.item() == pytest.approx(1 / 9)
     assert net[0][1].weight.requires_grad
 
 
@@ -379,7 +379,7 @@ def test_a_training_branch_that_shifts_the_mean_is_reported():
             return x * torch.empty_like(x).bernoulli_(0.5) if self.training else x
 
     with pytest.warns(UserWarning, match=r"does not give net\.eval\(\)'s output"):
-        vp.convert(Unscaled())(torch.ones(2))
+        convert(Unscaled())(torch.ones(2))
 
 
 @pytest.mark.parametrize("method", [*PROPAGATING, "sampling"])
@@ -388,7 +388,7 @@ def test_choosing_sources(method):
     net, x = Forward(lambda s, x: s.c(s.a(x)), a=inner, c=nn.Dropout()), torch.ones(50, 2)
 
     def variance(**options):
-        model = vp.convert(net, method=method, samples=400, seed=0, **options)
+        model = convert(net, method=method, samples=400, seed=0, **options)
         sampled = vp.monte_carlo(net, x, samples=400, seed=0, **options).var.mean().item()
         assert model(x).var.mean().item() == pytest.approx(sampled, rel=0.08)
         return pytest.approx(sampled, rel=0.08)
@@ -397,4 +397,4 @@ def test_choosing_sources(method):
     assert variance(noise=["a"]) == VARIANCE
     assert variance(training={"": False, "a.b": True}) == VARIANCE  # a's own dropout has no flag
     with pytest.raises(ValueError, match=r"'\*lora\*', which matches no module"):
-        vp.convert(net, method=method, noise=["c", "*lora*"])
+        convert(net, method=method, noise=["c", "*lora*"])

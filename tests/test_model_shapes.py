@@ -8,6 +8,7 @@ Only public names are used, so that this file runs against any release.
 import collections
 import dataclasses
 import functools
+import inspect
 import os
 import random
 import types
@@ -237,7 +238,8 @@ def generator_states():
 def estimated(way, net, argument):
     if way == "monte_carlo":
         return vp.monte_carlo(net, (argument,), samples=SAMPLES, seed=0)
-    model = vp.convert(net, method=way, samples=SAMPLES, seed=0)
+    unchecked = {"check": False} if "check" in inspect.signature(vp.convert).parameters else {}
+    model = vp.convert(net, method=way, samples=SAMPLES, seed=0, **unchecked)
     model(net.example(rows=2))
     return model(argument)
 

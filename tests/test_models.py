@@ -7,11 +7,10 @@ from experiments import networks
 from sklearn.datasets import load_digits
 from torch import nn
 from torchvision import models
-from truth import mc_dropout, std_error
+from truth import convert, mc_dropout, std_error
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 MODELS = {
     "alexnet": lambda: models.alexnet(num_classes=10),
     "vgg11": lambda: models.vgg11(num_classes=10),
@@ -44,7 +43,7 @@ def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
     net(*args)  # settles the batch-norm statistics; the model stays in train()
-    linearised, exact = vp.convert(net, approx="taylor"), vp.convert(net)
+    linearised, exact = convert(net, approx="taylor"), convert(net)
     out, _, run = exact._run((args, {}), exact._request())
     assert len(run.sources) == SOURCES.get(name, 1)
     assert out.mean.isfinite().all() and out.var.isfinite().all() and out.var.any()
@@ -60,7 +59,7 @@ def test_calibration_mends_a_trained_cnn_with_channel_dropout():
         optimiser.zero_grad()
         nn.functional.cross_entropy(net(images[rows]), labels[rows]).backward()
         optimiser.step()
-    model, x = vp.convert(net.eval()), images[-16:]
+    model, x = convert(net.eval()), images[-16:]
     reference = mc_dropout(net, x, samples=1000)
     assert std_error(model(x), reference) > 0.4  # four pixels share each mask: up to ½ log 4
     vp.calibrate(model, [images[:128]], progress=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from truth import EVERY_WAY, Forward, assert_moments, estimate
+from truth import EVERY_WAY, Forward, assert_moments, convert, estimate
 
 import vpkernels as vp
 
@@ -34,7 +34,7 @@ def test_an_object_that_cannot_hold_moments_is_refused(make, way):
 
 @pytest.mark.parametrize("method", EVERY_WAY[:3])
 def test_outputs_chooses_from_such_an_object(method):
-    model = vp.convert(
+    model = convert(
         program(lambda x: Box(d(x))), method=method, samples=2000, outputs=lambda box: box.value
     )
     assert_moments(model(ONES), 1, 1, method)
@@ -114,9 +114,9 @@ def test_classify_knows_probabilities_by_the_last_step_and_not_by_their_values(m
     head = nn.Sequential(nn.Dropout(0.2), nn.Linear(2, 2, bias=False))
     nn.init.eye_(head[1].weight)
     x = torch.tensor([[0.3, 0.7]])
-    assert vp.convert(head, method=method).classify(x).probabilities[0, 1] > 0.55
+    assert convert(head, method=method).classify(x).probabilities[0, 1] > 0.55
     with pytest.raises(ValueError, match="needs logits"):
-        vp.convert(Forward(lambda s, x: last(s.head(x)), head=head), method=method).classify(x)
+        convert(Forward(lambda s, x: last(s.head(x)), head=head), method=method).classify(x)
 
 
 @pytest.mark.parametrize("fill", [-torch.inf, -1e9])
@@ -124,7 +124,7 @@ def test_masked_logits_do_not_pull_a_calibration_down(fill, monkeypatch):
     monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 100)
     head = nn.Sequential(nn.Dropout(0.3), nn.Linear(16, 6))
     net = Forward(lambda s, x: s.head(x) + torch.where(x[:, :6] > 0, fill, 0.0), head=head)
-    model, x = vp.convert(net), torch.randn(64, 16)
+    model, x = convert(net), torch.randn(64, 16)
     vp.calibrate(model, torch.randn(320, 16).split(64), per="channel", seed=0, progress=False)
     exact = 3 / 7 * x.square() @ head[1].weight.T.square()
     ratio = (model(x).var / exact)[x[:, :6] <= 0].sqrt()

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
-
-import vpkernels as vp
+from truth import convert
 
 KEEP = 0.75
 SAMPLES = 600
@@ -219,11 +218,11 @@ def test_every_method_agrees_with_exact_truth(steps, noises, result, rows):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         for method in ["adjoint", *["forward"] * keeps_independence(steps, noises)]:
-            out = vp.convert(program, method=method)(x)
+            out = convert(program, method=method)(x)
             torch.testing.assert_close(out.mean.double(), mean, rtol=1e-4, atol=slack)
             torch.testing.assert_close(out.std.double(), var.sqrt(), rtol=1e-3, atol=slack / 100)
         samples = SAMPLES if rows < 100 else SAMPLES // 4
-        out = vp.convert(program, method="sampling", samples=samples, seed=0)(x)
+        out = convert(program, method="sampling", samples=samples, seed=0)(x)
     # Seven standard errors. No sum of these masks has a kurtosis above a Gaussian's.
     assert ((out.mean - mean).abs() <= 7 * (var / samples).sqrt() + slack).all()
     assert ((out.std - var.sqrt()).abs() <= 7 * (var / (2 * samples)).sqrt() + slack).all()

@@ -10,11 +10,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchvision.ops import stochastic_depth
-from truth import Forward, assert_as_sampled, mc_dropout
+from truth import Forward, assert_as_sampled, convert, mc_dropout
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 METHODS = ["forward", "adjoint", "sampling"]
 
 
@@ -23,7 +22,7 @@ def d(x):
 
 
 def converted(function, method, **members):
-    return vp.convert(Forward(function, **members), method=method, samples=4000, seed=0)
+    return convert(Forward(function, **members), method=method, samples=4000, seed=0)
 
 
 def assert_variance(out, expected, method="adjoint"):
@@ -147,7 +146,7 @@ def test_an_unsigned_operand_and_an_input_that_is_passed_twice(method):
 def test_nonlinear_ops_against_sampling(op, method):
     net = Forward(lambda _, x: op(x))
     x = vp.Moments(1 + torch.rand(2, 16), torch.full((2, 16), 0.001))
-    assert_as_sampled(vp.convert(net, method=method)(x), mc_dropout(net, x), 0.03)
+    assert_as_sampled(convert(net, method=method)(x), mc_dropout(net, x), 0.03)
 
 
 def mixed_scales(_, x):
@@ -195,7 +194,7 @@ def test_the_adjoint_keeps_the_variance_through_ops_without_a_rule():
     out = converted(lambda _, x: d(torch.fft.fft(d(x)).real), "adjoint")(x)
     torch.testing.assert_close(out.var, 3 * x, rtol=1e-3, atol=0)  # by a finite difference
     layer = nn.Linear(3, 2)
-    posterior = vp.convert(layer, method="adjoint", weight_var={"weight": torch.ones(2, 3)})
+    posterior = convert(layer, method="adjoint", weight_var={"weight": torch.ones(2, 3)})
     assert_variance(posterior(torch.ones(3)), 3)
 
 
@@ -228,13 +227,14 @@ def test_the_adjoint_says_where_it_cannot_be_trusted(program, message):
 def test_a_step_and_a_dropped_convolution_weight_warn():
     with pytest.warns(UserWarning, match="taken at the mean"):
         converted(lambda _, x: (d(x) > 0.5).float(), "adjoint")(torch.ones(3, 2))
-    with pytest.warns(UserWarning, match="shares one weight draw"):
-        converted(lambda _, x: F.conv1d(x, d(torch.ones(1, 1, 2))), "forward")(torch.ones(1, 1, 5))
+    net = Forward(lambda _, x: F.conv1d(x, d(torch.ones(1, 1, 2))).sum(2))
+    with pytest.warns(UserWarning, match="far from MC dropout"):
+        convert(net, check=True)(torch.ones(1, 1, 5))
 
 
-@pytest.mark.parametrize("method", METHODS[1:])
-def test_export_is_refused_at_once_and_compile_runs_eagerly(method):
+def test_the_adjoints_export_is_refused_at_once_and_compile_runs_eagerly(method="adjoint"):
     model, x = converted(lambda _, x: d(x), method), torch.ones(2, 2)
+    model(x)
     with pytest.raises(RuntimeError, match=f"{method} method cannot be exported"):
         torch.export.export(model, (x,))
     assert_variance(torch.compile(model, backend="eager")(x), 1, method)
@@ -252,7 +252,7 @@ def test_an_uncertain_value_reaches_no_kernel_without_its_variance():
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_that_changes_after_conversion_is_followed(method):
     net, x = nn.Sequential(nn.Dropout(0.5), nn.Identity()), torch.ones(2)
-    model = vp.convert(net, method=method, samples=4000, seed=0)
+    model = convert(net, method=method, samples=4000, seed=0)
     assert_variance(model(x), 1, method)
     net[0].p = 0.2
     assert_variance(model(x), 0.25, method)
@@ -264,7 +264,7 @@ def test_a_model_that_changes_after_conversion_is_followed(method):
 
 def test_a_compiled_model_follows_a_new_rate_or_layer():
     net, x = nn.Sequential(nn.Dropout(0.5), nn.Identity()), torch.ones(2)
-    compiled = torch.compile(vp.convert(net), fullgraph=True, backend="eager")
+    compiled = torch.compile(convert(net), fullgraph=True, backend="eager")
     assert_variance(compiled(x), 1)
     net[0].p = 0.2
     assert_variance(compiled(x), 0.25)
@@ -292,7 +292,7 @@ class Tracking(nn.Module):
 def test_the_users_tensors_are_never_written_to(method):
     net, x = Tracking(), torch.ones(2)
     before = copy.deepcopy(net.state_dict())
-    model = vp.convert(net, method=method, samples=4000, seed=0)
+    model = convert(net, method=method, samples=4000, seed=0)
     for _ in range(2):
         assert_variance(model(x), 1, method)
     vp.monte_carlo(net, x, samples=3)
@@ -303,7 +303,7 @@ def test_the_users_tensors_are_never_written_to(method):
 @pytest.mark.host_only
 def test_an_interrupt_anywhere_leaves_torch_clean(method):
     model, x = (
-        vp.convert(nn.Sequential(nn.Dropout(), nn.GELU()), method=method, samples=2),
+        convert(nn.Sequential(nn.Dropout(), nn.GELU()), method=method, samples=2),
         torch.ones(1),
     )
     expected, at, was_interrupted = model(x), 0, True
@@ -367,7 +367,7 @@ def filling(write):
 )
 @pytest.mark.host_only
 def test_work_grows_in_proportion_to_the_steps(write, method):
-    model, totals = vp.convert(Forward(filling(write)), method=method, samples=2), []
+    model, totals = convert(Forward(filling(write)), method=method, samples=2), []
     for length in (2, 20, 200):
         with Work() as work:
             model(torch.ones(length, 2, 8))

@@ -8,13 +8,13 @@ from truth import (
     Forward,
     assert_as_sampled,
     assert_near,
+    convert,
     mc_dropout,
     random_moments,
 )
 
 import vpkernels as vp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*shares one")
 CONSTANT = torch.linspace(1, 2, 24).view(2, 3, 4)
 MASK = CONSTANT > 1.5
 
@@ -116,7 +116,7 @@ def jacobian(op, x):
 
 
 def converted(op, **options):
-    return vp.convert(Forward(lambda _, x: op(x)), **options)
+    return convert(Forward(lambda _, x: op(x)), **options)
 
 
 @pytest.mark.parametrize("method", ["forward", "adjoint"])
@@ -202,4 +202,4 @@ def test_ops_compile(whole, masked):
 @pytest.mark.parametrize("method", ["forward", "adjoint"])
 def test_dropout_in_every_form(dropout, method):
     net, x = nn.Sequential(nn.Linear(4, 4), dropout), torch.randn(2, 3, 4)
-    assert_as_sampled(vp.convert(net, method=method)(x), mc_dropout(net, x))
+    assert_as_sampled(convert(net, method=method)(x), mc_dropout(net, x))

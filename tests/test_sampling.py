@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from truth import Forward, assert_as_sampled, assert_same, mc_dropout, random_moments
+from truth import Forward, assert_as_sampled, assert_same, convert, mc_dropout, random_moments
 
 import vpkernels as vp
 from vpkernels._convert.methods.sampling import tape
 
 
 def sampling(net, samples=30, **options):
-    return vp.convert(net, method="sampling", samples=samples, **options)
+    return convert(net, method="sampling", samples=samples, **options)
 
 
 def d(x, p=0.3):
@@ -149,10 +149,10 @@ def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch)
     calls, net, x = [], nn.Sequential(nn.Dropout(), nn.Linear(4, 4)), torch.ones(16, 4)
     net.register_forward_pre_hook(lambda *_: calls.append(1))
     # Up to 50 of the calls are for timing.
-    assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) < 110
+    assert vp.compare(convert(net), x, seed=0).std_error < 0.03 and len(calls) < 110
     broken = lambda x, samples, *_: 3 * F.dropout(x.expand(len(samples), *x.shape[1:]))  # noqa: E731
     monkeypatch.setattr("vpkernels._convert.methods.sampling.method.sampled_dropout", broken)
-    assert vp.compare(vp.convert(net), x, seed=0).std_error < 0.03 and len(calls) > 400
+    assert vp.compare(convert(net), x, seed=0).std_error < 0.03 and len(calls) > 400
 
 
 def test_running_out_of_memory_halves_the_chunk():

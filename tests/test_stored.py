@@ -11,7 +11,7 @@ from released import make
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from truth import Forward, assert_same
+from truth import Forward, assert_same, convert
 
 import vpkernels as vp
 
@@ -32,11 +32,11 @@ def test_released_pickles_states_and_programs(folder):
         assert_all_same(copy.deepcopy(model)(x), results[name])
         model.load_state_dict(states[name])
         assert_all_same(model(x), results[name])
-    fresh = vp.convert(make.net(), approx=vp.Probit(0.368))
+    fresh = convert(make.net(), approx=vp.Probit(0.368))
     fresh.load_state_dict(states["calibrated"])
     assert_all_same(fresh(x), results["calibrated"])
     for name in states.keys() - {"calibrated", "adjoint", "layers"}:  # these store their options
-        fresh = vp.convert(make.net()[:5])
+        fresh = convert(make.net()[:5])
         fresh.load_state_dict(states[name])
         assert_all_same(fresh(x), results[name])
     for path in folder.glob("*.pt2"):
@@ -59,9 +59,9 @@ def net(width=4, p=0.5):
 )
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_plain_conversion_becomes_the_saved_model(options, assign):
-    saved, original, x = vp.convert(net(), **options), net(), torch.randn(5, 3)
+    saved, original, x = convert(net(), **options), net(), torch.randn(5, 3)
     state = safetensors.torch.load(safetensors.torch.save(saved.state_dict()))
-    fresh, parent = vp.convert(original), nn.Sequential(vp.convert(net()))
+    fresh, parent = convert(original), nn.Sequential(convert(net()))
     fresh.load_state_dict(state, assign=assign)
     parent.load_state_dict({f"0.{key}": value for key, value in state.items()})
     torch.save(saved, file := io.BytesIO())
@@ -83,12 +83,12 @@ def calibrated(model, rho):
         ({"p": 0.2}, {}, "another model: 0:p was 0.2 and is 0.5"),
         ({}, {"site.gone": torch.tensor(0.1)}, "Unexpected.*gone"),
         ({}, {"site.4.weight": torch.tensor(2.0)}, r"must be in \[0, 1\]"),
-        ({}, {"format_version": torch.tensor(3)}, "upgrade"),
+        ({}, {"format_version": torch.tensor(4)}, "upgrade"),
     ],
 )
 def test_a_refused_state_changes_nothing(other, change, message, is_whole):
-    model = calibrated(vp.convert(net()), 0.3)
-    saved = calibrated(vp.convert(net(**other), approx="taylor"), 0.9)
+    model = calibrated(convert(net()), 0.3)
+    saved = calibrated(convert(net(**other), approx="taylor"), 0.9)
     before, prefix = copy.deepcopy(model.state_dict()), "rho." * is_whole
     state = (saved if is_whole else saved.rho).state_dict()
     with pytest.raises(RuntimeError, match=message):
@@ -99,13 +99,8 @@ def test_a_refused_state_changes_nothing(other, change, message, is_whole):
 
 
 def test_what_cannot_be_kept_is_said():
-    original = net()
-    model = calibrated(vp.convert(original), 0.3)
     with pytest.warns(UserWarning, match="outputs= function"):
-        vp.convert(net()).load_state_dict(vp.convert(net(), outputs=torch.neg).state_dict())
-    original[0].p = 0.1
-    with pytest.warns(UserWarning, match="changed since it was calibrated: 0:p was 0.5"):
-        model(torch.ones(3))
+        convert(net()).load_state_dict(convert(net(), outputs=torch.neg).state_dict())
 
 
 def without_grad(self, h):
@@ -128,6 +123,6 @@ def test_calibration_needs_no_gradient_from_the_model(head, made_for_inference):
     with torch.inference_mode(made_for_inference):
         fc = nn.Linear(8, 2)
         nn.init.ones_(fc.weight)
-    model = vp.convert(Forward(lambda s, x: head(s, s.d(x).expand(-1, 8)), fc=fc, d=nn.Dropout()))
+    model = convert(Forward(lambda s, x: head(s, s.d(x).expand(-1, 8)), fc=fc, d=nn.Dropout()))
     vp.calibrate(model, [torch.ones(64, 1)], progress=False, seed=0)
     assert model.rho["fc.weight"] > 0.9  # the eight copies are one value

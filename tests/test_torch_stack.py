@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from definition import in_float64
 from torch import nn
-from truth import assert_near, assert_same, random_moments
+from truth import assert_near, assert_same, convert, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -57,9 +57,9 @@ def layers():
 
 MODELS = {
     "layers": (layers, (4,), {"linear", "activation"}),
-    "mlp": (lambda: vp.convert(mlp(), rho=0.1), (4,), {"linear"}),  # its tanh is fused in
-    "cnn": (lambda: vp.convert(CNN(), rho=0.1), (1, 4, 4), {"linear", "activation", "max_pool"}),
-    "lstm": (lambda: vp.convert(Tagger(), rho=0.1), (5, 4), {"linear", "recurrent"}),
+    "mlp": (lambda: convert(mlp(), rho=0.1), (4,), {"linear"}),  # its tanh is fused in
+    "cnn": (lambda: convert(CNN(), rho=0.1), (1, 4, 4), {"linear", "activation", "max_pool"}),
+    "lstm": (lambda: convert(Tagger(), rho=0.1), (5, 4), {"linear", "recurrent"}),
 }
 
 
@@ -135,7 +135,7 @@ class AsTuple(nn.Module):
 
 @pytest.mark.host_only
 def test_a_reference_export_runs_without_the_package(tmp_path):
-    model, x = vp.convert(mlp(), rho=0.1), torch.randn(5, 4)
+    model, x = convert(mlp(), rho=0.1), torch.randn(5, 4)
     model(x)
     with vp.backend("reference"):
         torch.export.save(torch.export.export(AsTuple(model), (x,)), tmp_path / "m.pt2")
@@ -249,7 +249,7 @@ assert len(caught) == 1 and "reference" in str(caught[0].message)
 def test_an_exported_convolution_has_no_product_for_a_rho_of_zero():
     def convolutions(rho):
         net = nn.Sequential(nn.Dropout(0.2), nn.Conv1d(2, 2, 1))
-        model, x = vp.convert(net, rho=rho), torch.ones(1, 2, 3)
+        model, x = convert(net, rho=rho), torch.ones(1, 2, 3)
         model(x)
         program = torch.export.export(model, (x,))
         return sum("conv1d" in str(node.target) for node in program.graph.nodes)

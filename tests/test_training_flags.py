@@ -7,6 +7,7 @@ from torch import nn
 from truth import (
     assert_as_sampled,
     assert_same,
+    convert,
 )
 
 import vpkernels as vp
@@ -131,7 +132,7 @@ class PlainList(Guarded):
 def test_finds_the_dropout_of_training_on_the_path_of_evaluation(kind):
     x, expected = torch.ones(3), vp.Moments(torch.ones(3), torch.full((3,), 0.25))
     for net in (kind().eval(), kind().train()):
-        assert_same(vp.convert(net)(x), expected)
+        assert_same(convert(net)(x), expected)
     assert_as_sampled(vp.monte_carlo(kind().eval(), x, samples=2000), expected, 0.05)
 
 
@@ -144,12 +145,12 @@ def test_a_flag_used_for_noise_and_more_must_be_settled_by_the_user():
         def forward(self, x, training):
             return self.d(x) if training else x
 
-    assert vp.convert(PassesTheFlag(BranchesOnItsArgument))(torch.ones(1)).var.item() == 0.25
+    assert convert(PassesTheFlag(BranchesOnItsArgument))(torch.ones(1)).var.item() == 0.25
     net = nn.Sequential(Mixed())
     with pytest.raises(ValueError, match=r"module '0' \(Mixed\) uses self.training both"):
-        vp.convert(net)(torch.ones(1))
+        convert(net)(torch.ones(1))
     with pytest.raises(Exception, match="call the converted model once"):
-        torch.export.export(vp.convert(net), (torch.ones(1),))
-    assert vp.convert(net, training={"0": True})(torch.ones(1)).var.item() == pytest.approx(0.25)
+        torch.export.export(convert(net), (torch.ones(1),))
+    assert convert(net, training={"0": True})(torch.ones(1)).var.item() == pytest.approx(0.25)
     with pytest.raises(ValueError, match="does not have"):
-        vp.convert(net, training={"1": True})
+        convert(net, training={"1": True})

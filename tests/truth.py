@@ -2,6 +2,7 @@
 the pair `Moments`."""
 
 import copy
+import functools
 import random
 import subprocess
 import sys
@@ -146,13 +147,16 @@ def on(device, x):
     return x.rearrange(lambda t: t.to(device))
 
 
+convert = functools.partial(vp.convert, method="forward", check=False)
+"""For tests of one method's own results. test_spot_check.py tests the default."""
+
 EVERY_WAY = ["forward", "adjoint", "sampling", "monte_carlo"]
 
 
 def estimate(way, net, *args, seed=0, **kwargs):
     if way == "monte_carlo":
         return vp.monte_carlo(net, args, kwargs, samples=500, seed=seed)
-    return vp.convert(net, method=way, samples=500, seed=seed)(*args, **kwargs)
+    return convert(net, method=way, samples=500, seed=seed)(*args, **kwargs)
 
 
 def assert_moments(out, mean, var, way):

@@ -115,6 +115,11 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    """The same, quickly, for tensors that were not made in inference mode."""
+    return [tensor._version for tensor in tensors]
+
+
 # What public functions of torch hand to a torch function mode.
 PAD_SEQUENCE = torch._C._nn.pad_sequence
 PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
@@ -242,6 +247,16 @@ def outside_transforms() -> Iterator[None]:
     """Within it, no `torch.func` transform and no dispatch mode sees what is run."""
     with temporarily_clear_interpreter_stack(), _disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def as_eager() -> Iterator[None]:
+    """For real work in a function that Dynamo runs while it traces, where it claims to compile."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, False
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def unwrapped_value(tensor: Tensor) -> Tensor:

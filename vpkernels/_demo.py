@@ -9,8 +9,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from . import Moments, auto, convert, monte_carlo
-from ._evaluate.agreement import seconds_of
-from ._evaluate.std_error import log_std_ratio
+from ._convert.accuracy import log_std_ratio
+from ._evaluate.timing import seconds_of
 from ._survey import describe_backend
 
 _SIDE, _SHOWN = 16, 6
@@ -57,7 +57,7 @@ def run_demo(figure: Path) -> None:
 
     test = noisy[-32:]
     reference = monte_carlo(net, test, samples=_REFERENCE_SAMPLES)
-    samplers = {n: convert(net, method="sampling", samples=n) for n in (10, 100)}
+    samplers = {n: convert(net, method="sampling", samples=n, check=False) for n in (10, 100)}
     results: dict[str, tuple[Moments, float]] = {}
     print(f"{'on 32 unseen images':24} std error  time (ms)")
     for name, method in {

@@ -20,7 +20,7 @@ MODELS = [
 
 def calibrated(args, name, task, per):
     """The model and the seconds that its calibration took, or None where it is refused."""
-    model = vp.convert(task.net, **task.options)
+    model = vp.convert(task.net, method="forward", check=False, **task.options)
 
     def fit():
         began, options = (
@@ -55,7 +55,7 @@ def aucs(task, model):
 def refinement(task, truth):
     """Rows for the LSTM that samples h, without calibration."""
     for count in (None, 10, 100):
-        task.net.lstm.h_samples, model = count, vp.convert(task.net)
+        task.net.lstm.h_samples, model = count, vp.convert(task.net, method="forward", check=False)
         ours = call(model, task.test)
         yield [
             count or "none",
@@ -86,7 +86,9 @@ def main():
         if task.unfamiliar is not None:
             other = reference(args, name, task, "unfamiliar")
             errors = [std_error(call(m, task.unfamiliar), other) for m in (by_site, model)]
-            sampler = vp.convert(task.net, method="sampling", samples=100, seed=args.seed)
+            sampler = vp.convert(
+                task.net, check=False, method="sampling", samples=100, seed=args.seed
+            )
             pairs = zip(aucs(task, model), aucs(task, sampler), strict=True)
             unfamiliar.append([name, *errors, *[f"{a:.3f} ({b:.3f})" for a, b in pairs]])
         if name.startswith("LSTM"):

@@ -19,7 +19,13 @@ def sampled_scores(net, x, samples, dim, **kwargs):
         p = getattr(output, "logits", output).softmax(dim)
         return p, torch.special.entr(p).sum(dim)
 
-    p, entropy = vp.monte_carlo(vp.convert(net, outputs=scores), x, kwargs, samples=samples, seed=0)
+    p, entropy = vp.monte_carlo(
+        vp.convert(net, method="forward", check=False, outputs=scores),
+        x,
+        kwargs,
+        samples=samples,
+        seed=0,
+    )
     return p.mean, torch.special.entr(p.mean).sum(dim) - entropy.mean
 
 
@@ -32,13 +38,13 @@ def methods_of(args, name, task):
     try:
         per_channel = calibrated(args, name, task, "channel")[0]
     except NotImplementedError:  # and so is any call of this one
-        per_channel = vp.convert(task.net)
+        per_channel = vp.convert(task.net, method="forward", check=False)
     return {
-        "forward": vp.convert(task.net),
+        "forward": vp.convert(task.net, method="forward", check=False),
         "forward, per channel": per_channel,
-        "adjoint": vp.convert(task.net, method="adjoint"),
+        "adjoint": vp.convert(task.net, check=False, method="adjoint"),
         **{
-            f"{n} samples": vp.convert(task.net, method="sampling", samples=n, seed=1)
+            f"{n} samples": vp.convert(task.net, check=False, method="sampling", samples=n, seed=1)
             for n in (10, 30)
         },
     }

@@ -16,11 +16,13 @@ COUNTS = [3, 10, 30, 100]
 
 
 def measure(args, name, task, axis):
-    models = {n: vp.convert(task.net, method="sampling", samples=n, seed=1) for n in COUNTS}
-    models["forward, ρ = 0"] = vp.convert(task.net)
+    models = {
+        n: vp.convert(task.net, check=False, method="sampling", samples=n, seed=1) for n in COUNTS
+    }
+    models["forward, ρ = 0"] = vp.convert(task.net, method="forward", check=False)
     models |= {f"per {per}": calibrated(args, name, task, per)[0] for per in ("site", "channel")}
     if name == "MLP":
-        models["adjoint"] = vp.convert(task.net, method="adjoint")
+        models["adjoint"] = vp.convert(task.net, check=False, method="adjoint")
     plain, *times = seconds(*[partial(f, task.test) for f in (task.net, *models.values())], laps=3)
     truth = reference(args, name, task)
     points = {

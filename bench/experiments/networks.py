@@ -163,3 +163,30 @@ class TabularMLP(nn.Module):
         for block in self.blocks:
             x = x + block(x)
         return self.head(x)
+
+
+def input_dropout_mlp():
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Dropout(0.2), nn.Linear(784, 256), nn.ReLU()),
+        *(nn.Dropout(0.5), nn.Linear(256, 256), nn.ReLU(), nn.Dropout(0.5), nn.Linear(256, 10)),
+    )
+
+
+def relu_regressor():
+    """Forecasts how far a series rises above zero, so that many outputs seldom move."""
+    return nn.Sequential(
+        *(nn.Linear(48, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 128), nn.ReLU()),
+        *(nn.Dropout(0.2), nn.Linear(128, 4), nn.ReLU()),
+    )
+
+
+class TwoOutputs(nn.Module):
+    """One logit, and the 256 features that it is made from."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = deep_mlp()[:-3], nn.Linear(256, 1)
+
+    def forward(self, images):
+        features = self.body(images)
+        return self.head(features.relu()), features

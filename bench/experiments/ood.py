@@ -56,10 +56,10 @@ def evaluate(net, head, validation, test, image_sets, args):
     methods = {
         "MC dropout, 100 samples": lambda x: vp.monte_carlo(top, x, samples=min(100, args.samples)),
         LONG_RUN: lambda x: vp.monte_carlo(top, x, samples=args.samples),
-        "Taylor": vp.convert(top, approx="taylor"),
-        "probit": vp.convert(top, approx="probit"),
-        "exact": vp.convert(top),
-        "adjoint": vp.convert(top, method="adjoint"),
+        "Taylor": vp.convert(top, method="forward", check=False, approx="taylor"),
+        "probit": vp.convert(top, method="forward", check=False, approx="probit"),
+        "exact": vp.convert(top, method="forward", check=False),
+        "adjoint": vp.convert(top, check=False, method="adjoint"),
     }
     for name in ("probit", "exact"):
         vp.calibrate(methods[name], [held_out], objective="likelihood")

@@ -11,7 +11,7 @@ from tasks import TASKS, call, chosen, reference, task_options
 
 import vpkernels as vp
 from vpkernels._evaluate.auto import Search
-from vpkernels._evaluate.examples import Example, read_batches
+from vpkernels._evaluate.examples import read_examples
 
 TOLERANCES = (0.1, 0.25)
 MODELS = [name for name in TASKS if name not in ("CNN with Dropout2d", "LSTM, tied masks")]
@@ -21,8 +21,8 @@ MOST_TIMED = 32  # beyond this many samples the time is taken as proportional
 def search(args, task):
     """As vp.auto, except that both tolerances share the reference and the calibrations."""
     began, budget = time.perf_counter(), 1 if args.quick else args.seconds
-    examples = [Example(batch.inputs) for batch in read_batches(task.batches, None, 64, False, "")]
-    sampler = vp.convert(task.net, method="sampling", seed=args.seed, **task.options)
+    examples = read_examples(task.batches, None, 64, False, args.seed)
+    sampler = vp.convert(task.net, check=False, method="sampling", seed=args.seed, **task.options)
     torch.manual_seed(args.seed + 1)
     found, states = Search(sampler, examples, TOLERANCES[0], budget, True), {}
     for tolerance in TOLERANCES:
@@ -41,7 +41,8 @@ def error_of(ours, truth, samples):
 def sampling_curve(args, task, truth):
     counts = (4, 8) if args.quick else (4, 16, 64)
     samplers = [
-        vp.convert(task.net, method="sampling", samples=n, seed=1, **task.options) for n in counts
+        vp.convert(task.net, check=False, method="sampling", samples=n, seed=1, **task.options)
+        for n in counts
     ]
     errors = [error_of(call(sampler, task.test), truth, task.samples) for sampler in samplers]
     return list(zip(counts, errors, strict=True))
@@ -59,7 +60,7 @@ def rows_of(args, name, task):
     states = cached(args.out / f"auto-{stem}", partial(search, args, task))
     curve = cached(args.out / f"curve-{stem}", partial(sampling_curve, args, task, truth))
     for tolerance, (state, took) in states.items():
-        model = vp.convert(task.net, **task.options)
+        model = vp.convert(task.net, method="forward", check=False, **task.options)
         model.load_state_dict(state, strict=False)
         print(f"\n{name}, after {took:.0f} s. {model.report}", flush=True)
         if args.search_only:
@@ -68,7 +69,9 @@ def rows_of(args, name, task):
         is_sampled = model.method == "sampling"
         count = model.samples if is_sampled else samples_for(error, curve)
         timed = min(count, MOST_TIMED)
-        sampler = vp.convert(task.net, method="sampling", samples=timed, **task.options)
+        sampler = vp.convert(
+            task.net, check=False, method="sampling", samples=timed, **task.options
+        )
         calls = [
             partial(call, m, task.test) for m in (task.net, sampler, *[model] * (not is_sampled))
         ]

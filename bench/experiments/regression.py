@@ -24,16 +24,19 @@ def main():
         *(nn.Linear(50, 50), nn.ReLU(), nn.Linear(50, 1)),
     )
     fit(net, nn.functional.mse_loss, inputs[:128], y[:128], 2 if args.quick else 1000, 32)
-    by_likelihood, label_free = vp.convert(net), vp.convert(net)
+    by_likelihood, label_free = (
+        vp.convert(net, method="forward", check=False),
+        vp.convert(net, method="forward", check=False),
+    )
     vp.calibrate(
         by_likelihood, [(inputs[128:], y[128:])], objective="likelihood", noise_var=NOISE_VAR
     )
     vp.calibrate(label_free, [inputs[128:]])
     methods = {
         "MC dropout": lambda grid: vp.monte_carlo(net, grid, samples=20 if args.quick else 2000),
-        "Taylor": vp.convert(net, approx="taylor"),
-        "ρ = 0": vp.convert(net),
-        "ρ = 0.15": vp.convert(net, rho=0.15),
+        "Taylor": vp.convert(net, method="forward", check=False, approx="taylor"),
+        "ρ = 0": vp.convert(net, method="forward", check=False),
+        "ρ = 0.15": vp.convert(net, method="forward", check=False, rho=0.15),
         f"ρ = {by_likelihood.rho.default:g}, by likelihood": by_likelihood,
         "ρ fitted without labels": label_free,
     }

@@ -51,7 +51,10 @@ def reference(args, name, task, which="test"):
     """Independent samples, by the plain loop."""
     batch = getattr(task, which)
     inputs = ((), batch) if isinstance(batch, dict) else (batch, None)
-    samples, model = 4 if args.quick else task.samples, vp.convert(task.net, **task.options)
+    samples, model = (
+        4 if args.quick else task.samples,
+        vp.convert(task.net, method="forward", check=False, **task.options),
+    )
     return cached(
         args.out / f"reference-{name}-{which}-seed{args.seed}.pt",
         lambda: vp.monte_carlo(model, *inputs, samples=samples, seed=args.seed),
@@ -202,6 +205,42 @@ def text_model(name, kind, args, test_rows=16, samples=300):
     return Task(net, batches, test, options={"outputs": logits_of}, samples=samples)
 
 
+def relu_regressor(args):
+    series = seasonal_series(8000, 52, seed=0)
+    inputs, targets = series[:, :48], series[:, 48:].relu()
+    net = _fitted(args, networks.relu_regressor, F.mse_loss, inputs, targets, 5, 64)
+    return Task(net, _batches(inputs, 2048, 32), seasonal_series(200, 52, seed=1)[:, :48])
+
+
+def two_outputs(args):
+    """Whether an article is a shoe."""
+    (images, labels), test = _fashion(args, "train"), _fashion(args, "t10k")[0]
+
+    def loss(outputs, labels):
+        return F.binary_cross_entropy_with_logits(outputs[0][:, 0], (GROUPS[labels] == 3).float())
+
+    net = _fitted(args, networks.TwoOutputs, loss, images, labels, 2, rate=1e-3)
+    return Task(net, _batches(images, 4096, 64), test[:200], other_images(args.data, "MNIST")[:200])
+
+
+def reranker(args):
+    """Scores pairs of neighbouring sentences of the Penn Treebank, padded to one length."""
+    import transformers
+
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    net = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def pairs(part, count):
+        lines = short_sentences(args.data, part, {})[: count + 1]
+        options = {"padding": "max_length", "truncation": True, "max_length": 24}
+        return tokenizer(lines[:-1], lines[1:], return_tensors="pt", **options)
+
+    train = pairs("train", 200)
+    batches = [{key: value[i : i + 8] for key, value in train.items()} for i in range(0, 200, 8)]
+    return Task(net, batches, dict(pairs("test", 48)), options={"outputs": logits_of}, samples=300)
+
+
 TASKS: dict[str, Callable[..., Task]] = {
     "MLP": partial(classifier, networks.deep_mlp, 8, 1e-3),
     "small CNN": partial(classifier, networks.small_cnn, 2, 2e-3),
@@ -223,3 +262,10 @@ TASKS: dict[str, Callable[..., Task]] = {
     "BERT-base NER": partial(text_model, "dslim/bert-base-NER", "AutoModelForTokenClassification"),
     "distilgpt2": partial(text_model, "distilbert/distilgpt2", "AutoModelForCausalLM", test_rows=4),
 }
+HARD_TASKS: dict[str, Callable[..., Task]] = {
+    "MLP with input dropout": partial(classifier, networks.input_dropout_mlp, 3, 1e-3),
+    "regressor that ends in ReLU": relu_regressor,
+    "a logit and 256 features": two_outputs,
+    "MiniLM reranker": reranker,
+}
+"""Models whose outputs are hard to judge, on which only promises.py is run."""

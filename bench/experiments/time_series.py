@@ -39,13 +39,13 @@ def main():
     )
     net.load_state_dict(weights)
     torch.manual_seed(args.seed)
-    calibrated = vp.convert(net)
+    calibrated = vp.convert(net, method="forward", check=False)
     vp.calibrate(calibrated, [validation[0][:: 100 if args.quick else 4]])
     methods = {
         "MC dropout": lambda x: vp.monte_carlo(net, x, samples=4 if args.quick else 2000),
-        "ρ = 0": vp.convert(net),
+        "ρ = 0": vp.convert(net, method="forward", check=False),
         "ρ fitted without labels": calibrated,
-        "adjoint": vp.convert(net, method="adjoint"),
+        "adjoint": vp.convert(net, check=False, method="adjoint"),
     }
     figure, axes = plt.subplots(
         3, 4, figsize=(12, 6), sharex=True, sharey="row", layout="constrained"

@@ -65,14 +65,14 @@ def run_split(parts, rates, precisions, epoch_count, samples):
             (score, p, tau, model) for score, tau in zip(likelihoods, precisions, strict=True)
         ]
     _, p, tau, candidate = max(tried, key=lambda entry: entry[0])
-    candidate = vp.convert(candidate)
+    candidate = vp.convert(candidate, method="forward", check=False)
     held_out = [(x[cut:], y[cut:])]
     vp.calibrate(candidate, held_out, objective="likelihood", noise_var=1 / tau, progress=False)
 
     model = trained(x, y, p, epoch_count)
     (sampled,), sampled_rmse = sampled_scores(model, test_x, test_y, [tau], samples)
     with torch.no_grad():
-        output = vp.convert(model, rho=candidate.rho.default)(test_x)
+        output = vp.convert(model, method="forward", check=False, rho=candidate.rho.default)(test_x)
     propagated = -vp.scores.gaussian_nll(output, test_y, 1 / tau).mean().item()
     return [sampled, propagated, sampled_rmse, (output.mean - test_y).square().mean().sqrt().item()]
 

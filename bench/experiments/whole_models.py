@@ -90,7 +90,7 @@ def main():
         model = (
             calibrated(args, name, task, how)[0]
             if is_fitted
-            else vp.convert(task.net, method=how, **task.options)
+            else vp.convert(task.net, check=False, method=how, **task.options)
         )
         call(model, task.test)
         calls = runtime(task, model)

@@ -18,7 +18,7 @@ for title, task in chosen(args, ["MLP", "small CNN", "CNN with Dropout2d"]):
     x, truth = task.test[:64], reference(args, title, task).rearrange(lambda t: t[:64])
     models = {
         "independent": partial(vp.monte_carlo, task.net, samples=10),
-        "stratified": vp.convert(task.net, method="sampling", samples=10),
+        "stratified": vp.convert(task.net, check=False, method="sampling", samples=10),
     }
     for name, model in models.items():
         runs = [model(x) for _ in range(REPEATS)]

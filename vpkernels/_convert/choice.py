@@ -12,6 +12,7 @@ class Candidate(NamedTuple):
     mean_error: float | None = None  # in sampled stds
     equivalent_samples: float | None = None  # how many have this std error
     seconds: float | None = None  # for one held-out batch
+    disturbed_error: float | None = None  # the larger error, on the worst kind of disturbed rows
 
 
 class Choice(NamedTuple):
@@ -19,16 +20,19 @@ class Choice(NamedTuple):
 
     Attributes:
         candidates: In the order they were tried. Each has `name`, `verdict`, `std_error`,
-            `mean_error`, `equivalent_samples` and `seconds`.
+            `mean_error`, `equivalent_samples`, `seconds` and `disturbed_error`. The errors are
+            those of the worst output.
         tolerance: For both errors.
         samples: Of the reference, whose own error is taken out of the others.
         plain_seconds: Of the network's own pass on the batch that was timed.
+        notes: Anything that the search had to leave out, such as work for which time ran out.
     """
 
     candidates: tuple[Candidate, ...]
     tolerance: float
     samples: int
     plain_seconds: float
+    notes: tuple[str, ...] = ()
 
     @property
     def chosen(self) -> Candidate:
@@ -40,17 +44,18 @@ class Choice(NamedTuple):
         lines = [
             f"Chose {self.chosen.name}, for a tolerance of {self.tolerance:g} on held-out rows "
             f"against {self.samples} samples.",
-            f"{'':{width}}  std error  mean error  worth  passes",
+            f"{'':{width}}  std error  mean error  disturbed  worth  passes",
         ]
         for c in self.candidates:
             numbers = ""
+            elsewhere = "" if c.disturbed_error is None else f"{c.disturbed_error:.3f}"
             if c.seconds is not None:
                 numbers = (
-                    f"{c.std_error:9.3f}  {c.mean_error:10.3f}  {c.equivalent_samples:5.0f}  "
-                    f"{c.seconds / self.plain_seconds:6.1f}  "
+                    f"{c.std_error:9.3f}  {c.mean_error:10.3f}  {elsewhere:>9}  "
+                    f"{c.equivalent_samples:5.0f}  {c.seconds / self.plain_seconds:6.1f}  "
                 )
             lines.append(f"{c.name:{width}}  {numbers}{c.verdict.split('. ')[0]}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
     def plot(self) -> Any:
         """A matplotlib figure of each measured candidate's error against its cost."""
@@ -71,4 +76,6 @@ class Choice(NamedTuple):
 
 
 def loaded_choice(plain: list[Any]) -> Choice:
-    return Choice(tuple(Candidate(*fields) for fields in plain[0]), *plain[1:])
+    return Choice(
+        tuple(Candidate(*fields) for fields in plain[0]), *plain[1:4], *map(tuple, plain[4:])
+    )

@@ -47,6 +47,7 @@ class Classification:
         own = self._all.narrow(dim, 1, 1) if logits.shape[dim] == 1 else self._all
         self.probabilities = restore(own)
         scores = entropies(*expectations, dim)
+        self._scores = self._all, scores[1], dim  # with a row axis and every class
         self.entropy, self.mutual_information = (s[0] if self._is_unbatched else s for s in scores)
 
     @functools.cached_property
@@ -73,7 +74,7 @@ class Classification:
         return f"<classification of logits of shape {tuple(self.logits.shape)}>"
 
 
-class _Picker:
+class LogitsPicker:
     """Finds the logits in a model's output, and gives them a row axis and a class axis."""
 
     def __init__(self, class_dim: int | None) -> None:
@@ -107,16 +108,18 @@ class _Picker:
         return logits[None]
 
 
-def _sampled(run: Runner, inputs: Inputs, request: Request, pick: _Picker) -> tuple[Any, ...]:
+def scored(pick: LogitsPicker, output: Any) -> tuple[Tensor, ...]:
+    """One draw's logits, probabilities and entropy."""
+    logits = pick(output)
+    z = widen(logits)
+    z = torch.cat([torch.zeros_like(z), z], pick.dim) if z.shape[pick.dim] == 1 else z
+    logs = z.log_softmax(pick.dim).clamp_min(-1e30)  # a masked class adds 0 · −10³⁰ to the entropy
+    return logits, logs.exp(), -(logs.exp() * logs).sum(pick.dim)
+
+
+def _sampled(run: Runner, inputs: Inputs, request: Request, pick: LogitsPicker) -> tuple[Any, ...]:
     seed = next_key(None) if request.options.seed is None else request.options.seed
     options = dataclasses.replace(request.options, seed=seed, batch_dim=0)
-
-    def scored(output: Any) -> tuple[Tensor, ...]:
-        logits = pick(output)
-        z = widen(logits)
-        z = torch.cat([torch.zeros_like(z), z], pick.dim) if z.shape[pick.dim] == 1 else z
-        probabilities = z.softmax(pick.dim)
-        return logits, probabilities, torch.special.entr(probabilities).sum(pick.dim)
 
     def by_position(output: Any) -> Tensor:
         return pick(output).movedim(pick.dim, -1).flatten(0, -2)
@@ -125,7 +128,9 @@ def _sampled(run: Runner, inputs: Inputs, request: Request, pick: _Picker) -> tu
         flat = run(inputs, Request(options, then=by_position, is_covariance=True)).output
         return flat.unflatten(0, entropy.shape)
 
-    (logits, probabilities, entropy), plan, _ = run(inputs, Request(options, then=scored))
+    (logits, probabilities, entropy), plan, _ = run(
+        inputs, Request(options, then=functools.partial(scored, pick))
+    )
     return logits, (probabilities.mean, entropy.mean), covariance, plan
 
 
@@ -133,7 +138,7 @@ def classify(
     run: Runner, inputs: Inputs, request: Request, class_dim: int | None
 ) -> Classification:
     """`model.classify`, given the function by which that model runs a request."""
-    pick = _Picker(class_dim)
+    pick = LogitsPicker(class_dim)
     inputs = deep_copy(inputs, cloned)  # the covariance is computed later, if it is read
     if method_entry(request.options.method).is_sampled:
         logits, expectations, covariance, plan = _sampled(run, inputs, request, pick)

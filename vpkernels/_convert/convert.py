@@ -15,9 +15,10 @@ from .weight_var import checked_weight_var
 def convert(
     net: nn.Module,
     *,
-    rho: float = 0.0,
+    rho: float | None = None,
     approx: Approx = "exact",
-    method: Literal["forward", "adjoint", "sampling"] = "forward",
+    method: Literal["forward", "adjoint", "sampling"] | None = None,
+    check: bool = True,
     weight_var: Mapping[str, Tensor] | None = None,
     training: Mapping[str, bool] | None = None,
     noise: Sequence[str] | None = None,
@@ -29,14 +30,19 @@ def convert(
 ) -> Converted:
     """A module that is called like `net` and returns the mean and variance of its MC dropout.
 
-    It shares `net`'s parameters, follows changes to `net`, and leaves `net` as it is.
+    It shares `net`'s parameters, follows changes to `net`, and leaves `net` as it is. A spot
+    check compares the first calls with a few draws of MC dropout. If you name no `method` and no
+    `rho`, the model takes the forward method where that is close, and sampling where it is not.
+    Its `method` and `report` say which, and why.
 
     Args:
         net: The trained model.
-        rho: The ρ of every site that `calibrate` has not fitted.
+        rho: The ρ of every site that `calibrate` has not fitted; by default 0.
         approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
         method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
-            value. "sampling" is MC dropout itself, batched, and takes any model.
+            value. "sampling" is MC dropout itself, batched, and takes any model. A named method always
+            runs, and warns if it is far off.
+        check: False skips the spot check.
         weight_var: Posterior variances of linear and convolution parameters, by parameter name.
         training: Module paths to run as in training (True) or evaluation, where that is unclear.
         noise: Glob patterns: only the noise of modules whose path, or an ancestor's, matches is on.
@@ -48,7 +54,8 @@ def convert(
     """
     net = unwrapped(net)
     options = make_options(
-        checked_weight_var(net, weight_var), training, noise, method=method, approx=approx,
+        checked_weight_var(net, weight_var), training, noise, method="forward" if method is None else method,
+        check=bool(check), falls_back=method is None and rho is None, approx=approx,
         outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
     )  # fmt: skip
-    return Converted(net, rho, options)
+    return Converted(net, 0.0 if rho is None else rho, options)

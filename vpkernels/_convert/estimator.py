@@ -29,24 +29,28 @@ class Estimate(NamedTuple):
     run: Run | None  # None if the samples were drawn by a loop
 
 
+def _refusal_of_scripts(net: nn.Module) -> UnsupportedObject | None:
+    for path, module in net.named_modules():
+        if is_scripted(module):
+            return UnsupportedObject(
+                f"{describe(path, module)} is TorchScript, whose calls cannot be seen; use the "
+                'Python model, or method="sampling"'
+            )
+    return None
+
+
 class Estimator:
     """Runs calls on an instrumented copy of one state of the user's model."""
 
     def __init__(self, net: nn.Module, options: Options, plans: PlanCache | None = None) -> None:
         check_modules(net)
         self.net, self.options = net, options
-        self.check_method(options.method)
+        self.refusal = _refusal_of_scripts(net)  # by the methods that must see every call
+        if not (method_entry(options.method).is_sampled or options.falls_back) and self.refusal:
+            raise self.refusal
         self.copy = InstrumentedCopy(net, options.outputs, options.weight_var)
         self.plans = PlanCache(net, options) if plans is None else plans
         self.why_looped: Exception | None = None  # once sampling has failed to batch the model
-
-    def check_method(self, method: str) -> None:
-        for path, module in () if method_entry(method).is_sampled else self.net.named_modules():
-            if is_scripted(module):
-                raise UnsupportedObject(
-                    f"{describe(path, module)} is TorchScript, whose calls cannot be seen; use the "
-                    'Python model, or method="sampling"'
-                )
 
     def planned(self, inputs: Inputs, estimate: Callable[[Plan], Estimate]) -> Estimate:
         """Calls `estimate` with the inputs' plan, and again if their path needs another."""
@@ -64,7 +68,8 @@ class Estimator:
 
     def run(self, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
         is_sampled = method_entry(request.options.method).is_sampled
-        if refusal := plan.state_refusal or (None if is_sampled else plan.one_pass_refusal):
+        one_pass_refusal = None if is_sampled else self.refusal or plan.one_pass_refusal
+        if refusal := plan.state_refusal or one_pass_refusal:
             raise copy.copy(refusal)
         if (plan.changes_arguments or not is_flat(inputs)) and is_eager():
             replace = cloned if plan.changes_arguments else lambda value: value

@@ -1,42 +1,52 @@
 """The module that `vp.convert` returns."""
 
 import dataclasses
+import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import is_exporting, uncompiled
+from .._compat import has_values, is_eager, is_exporting, uncompiled
 from ..functional._channels import following
 from ..nn._base import HasRho, Switchable
-from . import tracing
-from .choice import Choice, loaded_choice
+from . import storage, tracing
+from .choice import Choice
 from .classify import Classification, classify
-from .copying.model import ModelCopy, hollow, is_scripted, with_own_scripts
-from .copying.objects import cloned, is_flat
+from .copying.model import ModelCopy, is_scripted, with_own_scripts
 from .copying.snapshot import Snapshot
-from .core.errors import describe
+from .core.errors import Refusal
 from .core.method import Request
 from .core.options import Options
-from .core.structure import map_leaves
 from .estimator import Estimate, Estimator
 from .methods.table import method_entry
+from .noise.cache import shapes_of, tensors_in
 from .noise.selection import muted_paths
 from .reference import Inputs
 from .rho_table import RhoTable
 from .sampler import sample
-from .stored import as_tensor, from_tensor, loaded_options, saved_options, traits_of
+from .spot_check import SpotCheck, Trial
+from .stored import had_outputs, traits_of
+from .trials import MOMENTS, Target
+from .verdict import Verdict
+
+_rebuilding = threading.RLock()
 
 
 def _option(name: str) -> Any:
     def change(self: "Converted", value: Any) -> None:
-        self._build(dataclasses.replace(self._estimator.options, **{name: value}))
-        self.report = self.report if name == "seed" else None
+        named: Any = {"falls_back": False} if name == "method" else {}
+        options = dataclasses.replace(self._estimator.options, **{name: value}, **named)
+        self._build(options)
+        if name == "seed":
+            self._check.options = options
+            self._check.adopt(self._check.verdict)
+        else:
+            self._adopt(storage.OwnState(options, SpotCheck(options), None))
 
-    return property(lambda self: getattr(self._estimator.options, name), change)
+    return property(lambda self: getattr(self._current_check().running, name), change)
 
 
 def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
@@ -48,55 +58,87 @@ def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
             if isinstance(tensor, Tensor) and getattr(original, name, None) is not tensor:
                 setattr(original, name, tensor)
     model._refresh()
+    # The loaded verdict is for the loaded weights and calibration.
+    model._adopt(storage.OwnState(estimator.options, model._check, model._choice))
 
 
 class Converted(Switchable):
     """Called like the model, it returns the same, with Moments for each floating-point tensor.
 
-    It ignores `train()` and `eval()`. `.to()` and `load_state_dict` act on the shared parameters.
-    `method`, `approx`, `samples` and `seed` can be set.
+    `method` is the method that runs, and `report` says why. `method`, `approx`, `samples` and `seed`
+    can be set. It ignores `train()` and `eval()`. `.to()` and `load_state_dict` act on the shared
+    parameters.
     """
 
     _is_converted = True
     _estimator: Estimator
-    report: Choice | None = None  # of `vp.auto`, while the model is the one that it chose
+    _check: SpotCheck
     method, approx, samples, seed = map(_option, ("method", "approx", "samples", "seed"))
 
     def __init__(self, net: nn.Module, rho: float, options: Options) -> None:
         super().__init__()
         self.training = False
         self.net, self.rho = nn.Module(), RhoTable([], rho)
-        self._start(net, options)
+        self._start(net, storage.OwnState(options, SpotCheck(options), None))
         for scope in self._estimator.copy.scopes:
             layer = net.get_submodule(scope.path)
             if isinstance(layer, HasRho) and layer.rho.item() != 0:
                 for site in scope.weight_sites.values() or scope.op_sites.values():
                     self.rho[site] = layer.rho
 
-    def _start(self, net: nn.Module, options: Options) -> None:
+    @property
+    def report(self) -> Choice | Verdict | None:
+        """What `vp.auto` found while that holds, or else the spot check's verdict, once it has one."""
+        verdict = self._current_check().verdict
+        is_confirmed = self._choice is not None and (verdict is None or verdict.is_close)
+        return self._choice if is_confirmed and self._fitted_to == self._fingerprint() else verdict
+
+    def _fingerprint(self) -> tuple:
+        """Tells the model that `vp.auto` measured from one with other weights or noise rates."""
+        net = self._estimator.net
+        tensors = [t.detach() for t in (*net.parameters(), *net.buffers()) if has_values(t)]
+        return traits_of(net), [t.double().sum().item() for t in tensors]
+
+    # Following the user's model
+
+    def _start(self, net: nn.Module, state: storage.OwnState) -> None:
         self._warned: set[str] = set()
-        self._build(options, net)
+        self._build(state.options, net)
+        self._adopt(state)
         tracing.register(self)
         if _after_loading not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_after_loading)
 
+    def _adopt(self, state: storage.OwnState) -> None:
+        """Takes this verdict and report to be those of the present weights and calibration."""
+        state.check.watch(self._estimator.net, has_changed=False)
+        self._check, self._choice, self._revision = state.check, state.choice, self.rho.revision
+        self._fitted_to = state.choice and self._fingerprint()
+
+    def _current_check(self) -> SpotCheck:
+        """The spot check, which starts afresh when the calibration has changed."""
+        if self._revision != self._modules["rho"].revision:  # type: ignore[union-attr]
+            options = self._estimator.options
+            self._adopt(storage.OwnState(options, SpotCheck(options), None))
+        return self._check
+
     def _build(self, options: Options, net: nn.Module | None = None) -> None:
         """Makes the private copies. What has been observed is kept if it still holds."""
-        plans = None
+        plans, has_changed = None, net is None and self._is_outdated()
         if net is None:
             net, plans = self._estimator.net, self._estimator.plans
-            plans = plans if plans.serves(options) and not self._is_outdated() else None
+            plans = plans if plans.serves(options) and not has_changed else None
         with torch.inference_mode(False):
             estimator = Estimator(net, options, plans)
             muted_paths(estimator.copy.modules, options)
             self._plain = ModelCopy(net, options.outputs)
-        self._estimator, self.net = estimator, estimator.copy.root
-        self._snapshot, self._dependencies = (
-            Snapshot(net, has_arrays=False),
-            tracing.ModelDependencies(net),
-        )
         by_scope = [(*s.weight_sites.values(), *s.op_sites.values()) for s in estimator.copy.scopes]
         self.rho.fit_to([site for sites in by_scope for site in sites], traits_of(net))
+        self._estimator, self.net = estimator, estimator.copy.root
+        self._dependencies = tracing.ModelDependencies(net)
+        if has_changed:
+            self._check.watch(net, has_changed=True)
+        self._snapshot = Snapshot(net, has_arrays=False)
 
     def _is_outdated(self) -> bool:
         return self._snapshot.differs_beyond_flags()
@@ -104,7 +146,9 @@ class Converted(Switchable):
     def _refresh(self) -> Estimator:
         """Follows the user's model, if an attribute, a layer or a hook of it has changed."""
         if self._is_outdated():
-            self._build(self._estimator.options)
+            with _rebuilding:
+                if self._is_outdated():
+                    self._build(self._estimator.options)
         return self._estimator
 
     def train(self, mode: bool = True) -> "Converted":
@@ -114,89 +158,107 @@ class Converted(Switchable):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Converted":
         if recurse:
+            state = self._own_state()
             self._estimator.net._apply(fn)
             self.rho.terms = following(self.rho.terms, fn)
-            self._build(self._estimator.options)
+            self._build(state.options)
+            self._adopt(state)
         return self
 
-    def _request(self, **fields: Any) -> Request:
-        """The request for a call with this model's options and calibration."""
-        rhos: Any = self.rho.tensors if torch.cuda.is_initialized() else self.rho.numbers
-        return Request(self._estimator.options, rhos, self.rho.terms, **fields)
+    # Calls
+
+    def _request(self, options: Options | None = None, **fields: Any) -> Request:
+        """The request for a call with this model's calibration, by default by the running method."""
+        table: Any = self._modules["rho"]
+        rhos = table.tensors if torch.cuda.is_initialized() else table.numbers
+        return Request(options or self._check.running, rhos, table.terms, **fields)
 
     def _run(self, inputs: Inputs, request: Request) -> Estimate:
-        estimator = self._estimator
         if method_entry(request.options.method).is_sampled:
-            estimate = sample(estimator, inputs, request)
-        else:
-            estimate = estimator.propagate(inputs, request)
-        self._warn_about(estimate, request.options.method)
+            return sample(self._estimator, inputs, request)
+        return self._estimator.propagate(inputs, request)
+
+    def _run_and_warn(self, inputs: Inputs, request: Request) -> Estimate:
+        """Runs a request for the user, who gets each warning once."""
+        _, plan, run = estimate = self._run(inputs, request)
+        is_sampled = method_entry(request.options.method).is_sampled
+        found = {
+            text: text for text in (plan.one_pass_warnings, plan.sampling_warnings)[is_sampled]
+        }
+        found |= run.warnings if run else {}
+        if run and not (run.sources or run.copy.gaussians or plan.random_functions):
+            found["certain"] = (
+                "nothing in the model is random, so every variance is zero. It needs dropout with "
+                "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
+            )
+        for topic in found.keys() - self._warned:
+            self._warned.add(topic)
+            warnings.warn(found[topic], stacklevel=8)
         return estimate
 
-    def _estimate(self, args: tuple, kwargs: dict[str, Any], is_covariance: bool = False) -> Any:
+    def _trial(self, target: Target, inputs: Inputs) -> Trial:
+        return Trial(
+            repr(tuple(target)),
+            inputs,
+            lambda options: target.estimate(self._run, inputs, self._request(options)),
+            lambda seed: target.doubling_halves(self._estimator, inputs, seed),
+        )
+
+    def _spot_check(self, target: Target, inputs: Inputs) -> SpotCheck:
+        """Brings the model up to date, and checks this call if that is due and possible."""
         self._refresh()
-        return self._run((args, kwargs), self._request(is_covariance=is_covariance)).output
+        check, key = self._current_check(), shapes_of(inputs, target)
+        if check.is_due(key) and is_eager() and all(map(has_values, tensors_in(inputs))):
+            check.check(self._trial(target, inputs), key)
+        while check.unsaid:
+            warnings.warn(check.unsaid.pop(), stacklevel=7)
+        return check
+
+    def _checked(self, target: Target, inputs: Inputs, call: Callable[[Request], Any]) -> Any:
+        """The result of `call` by the method that the spot check has decided on."""
+        check = self._spot_check(target, inputs)
+        options = check.running
+        try:
+            return call(self._request(options))
+        except Refusal as refusal:
+            if not (options.falls_back and options.method != "sampling" and is_eager()):
+                raise
+            check.fall_back(self._trial(target, inputs), refusal)
+        return call(self._request())
+
+    def _estimate(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        inputs = args, kwargs
+        return self._checked(MOMENTS, inputs, lambda request: self._run_and_warn(inputs, request))[
+            0
+        ]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._propagation_on:
             return self._plainly(args, kwargs)
         if not torch.compiler.is_compiling():
             return self._estimate(args, kwargs)
-        if method_entry(self._traced_method()).exports:
-            return self._traced((args, kwargs))
+        if (why_not := tracing.prepare(self, (args, kwargs))) is None:
+            return tracing.traced_call(self, (args, kwargs))
         if is_exporting():
-            raise RuntimeError(f'the {self.method} method cannot be exported; use method="forward"')
+            raise RuntimeError(why_not)
         return uncompiled(Converted._estimate)(self, args, kwargs)
 
     def _plainly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
-            self._traced_method()
+            tracing.follow_the_model(self)
             return self._plain(*args, **kwargs)
-        estimator = self._refresh()
-        if any(map(is_scripted, estimator.copy.modules.values())):  # its weights would go stale
-            return ModelCopy(estimator.net, estimator.options.outputs, with_own_scripts)(
-                *args, **kwargs
-            )
-        return self._plain(*args, **kwargs)
-
-    def _traced_method(self) -> str:
-        """The method, once the model is known to be up to date for a compiler or an export."""
-        if torch.compiler.is_dynamo_compiling():
-            tracing.refresh(id(self))
-            if not is_exporting():
-                self._dependencies.read()
-        elif self._is_outdated():
-            raise RuntimeError(
-                "the model has changed: call the converted one once before exporting"
-            )
-        return self._estimator.options.method
-
-    def _traced(self, inputs: Inputs) -> Any:
-        plan = tracing.plan_for(self, inputs)
-        if plan.written or (plan.changes_arguments and not is_flat(inputs)):
-            if is_exporting():
-                raise RuntimeError(
-                    "the model writes to its own tensors or to an object that it is given, which "
-                    "only eager mode can undo, so it cannot be exported"
-                )
-            return uncompiled(Converted._estimate)(self, *inputs)
-        if refusal := plan.state_refusal or plan.one_pass_refusal:
-            raise RuntimeError(refusal.args[0])
-        # A compiled model reads ρ as data. An exported one has it fixed, and no product for a 0.
-        rhos: Any = self.rho.numbers if is_exporting() else self.rho.tensors
-        request = Request(self._estimator.options, rhos, self.rho.terms)
-        inputs = map_leaves(cloned, inputs) if plan.changes_arguments else inputs
-        output = self._estimator.run_copy(plan, inputs, request).output
-        if plan.writes_attributes:
-            self._estimator.copy.set_flags()
-        return output
+        estimator, plain = self._refresh(), self._plain
+        if any(map(is_scripted, plain.modules.values())):  # the user's own must keep their flags
+            plain = ModelCopy(estimator.net, estimator.options.outputs, with_own_scripts)
+        return plain(*args, **kwargs)
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
         """For each output, the (rows, K, K) covariance of each row's K flattened values.
 
         The forward method gives the last affine map's, and only for outputs of (rows, K).
         """
-        return self._estimate(args, kwargs, is_covariance=True)
+        self._spot_check(MOMENTS, (args, kwargs))
+        return self._run_and_warn((args, kwargs), self._request(is_covariance=True)).output
 
     def classify(self, *args: Any, class_dim: int | None = -1, **kwargs: Any) -> Classification:
         """Probabilities, entropy and mutual information, from one run of a model of logits.
@@ -206,65 +268,34 @@ class Converted(Switchable):
         """
         if torch.compiler.is_compiling():
             return uncompiled(Converted.classify)(self, *args, class_dim=class_dim, **kwargs)
-        self._refresh()
-        return classify(self._run, (args, kwargs), self._request(), class_dim)
 
-    def _warn_about(self, estimate: Estimate, method: str) -> None:
-        """Gives each warning once."""
-        _, plan, run = estimate
-        is_sampled = method_entry(method).is_sampled
-        found = {
-            text: text
-            for text in (plan.sampling_warnings if is_sampled else plan.one_pass_warnings)
-        }
-        found |= run.warnings if run else {}
-        if run and not (run.sources or run.copy.gaussians or plan.random_functions):
-            found["certain"] = (
-                "nothing in the model is random, so every variance is zero. It needs dropout with "
-                "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
-            )
-        if run and method == "forward" and "shared" not in self._warned:
-            shared = next((source for source in run.sources if source.is_shared), None)
-            if shared and not (self.rho.default or self.rho.is_fitted or self.report):
-                found["shared"] = (
-                    f"{describe(shared.path, self.net.get_submodule(shared.path))} shares one "
-                    f"{shared.kind} draw among many elements, which ρ = 0 takes as independent, so "
-                    "variances can be far too small. Run vp.calibrate, or convert with "
-                    'method="adjoint"'
-                )
-        if self.rho.misfit is not None:
-            found["misfit"] = f"the model has changed since it was calibrated: {self.rho.misfit}"
-        for topic in found.keys() - self._warned:
-            self._warned.add(topic)
-            warnings.warn(found[topic], stacklevel=6)
+        def call(request: Request) -> Classification:
+            return classify(self._run_and_warn, (args, kwargs), request, class_dim)
+
+        return self._checked(Target(True, class_dim), (args, kwargs), call)
 
     # Storage
 
+    def _own_state(self) -> storage.OwnState:
+        options, report = self._refresh().options, self.report
+        return storage.OwnState(
+            options, self._check, report if isinstance(report, Choice) else None
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "_modules": {**self._modules, "net": None}}
-        estimator = state.pop("_estimator")
-        del state["_plain"], state["_snapshot"], state["_dependencies"], state["forward"]
-        fields = {f.name: getattr(estimator.options, f.name) for f in dataclasses.fields(Options)}
-        return {**state, "_source": estimator.net, "_options": fields}
+        options, check, choice = self._own_state()
+        made_again = "_estimator _plain _snapshot _dependencies _check _choice _fitted_to forward"
+        state = {
+            name: value for name, value in vars(self).items() if name not in made_again.split()
+        }
+        state["_modules"] = {**self._modules, "net": None}
+        stored = {"_options": dict(vars(options)), "_verdict": check.saved(), "report": choice}
+        return {**state, "_source": self._estimator.net, **stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if "_plain" in state:  # format 1
-            names = (
-                "_weight_var",
-                "_training",
-                "_outputs",
-                "_batch_dim",
-                "_max_outputs",
-                "approx",
-                "method",
-            )
-            state["_options"] = {name.lstrip("_"): state.pop(name) for name in names}
-            state["_source"] = state.pop("_plain")[0]
-            del state["_flags"], state["_gaussian_parameters"]
-        net, options = state.pop("_source"), Options(**state.pop("_options"))
+        net, own = storage.unpickled(state := dict(state))
         super().__setstate__(state)
-        self._start(net, options)
+        self._start(net, own)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._refresh()
@@ -272,64 +303,27 @@ class Converted(Switchable):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update(
-            {prefix + k: v for k, v in saved_options(self._estimator.options).items()}
+            {prefix + key: value for key, value in self._own_state().saved().items()}
         )
-        if self.report is not None:
-            destination[prefix + "report"] = as_tensor(self.report)
-
-    def _options_in(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[Options, bool]:
-        """Raises if any part of the state would be refused, so that none is loaded."""
-        estimator = self._refresh()
-        saved = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
-        try:
-            self.rho.check_state(saved, "rho.")
-            if "options" not in saved:
-                return estimator.options, False
-            options, had_outputs = loaded_options(saved, estimator.options, estimator.net)
-            muted_paths(Estimator(estimator.net, options).copy.modules, options)
-        except (ValueError, TypeError) as cause:
-            raise RuntimeError(
-                f"cannot load this state, and nothing has changed: {cause}"
-            ) from None
-        return options, had_outputs
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As torch's, except that a state that is refused changes nothing."""
-        self._options_in(state_dict, "")
-        trial = nn.Module()
-        trial.net, trial.rho = ModelCopy(self._estimator.net, None, hollow).root, self.rho.blank()
-        rest: Any = OrderedDict((k, v) for k, v in state_dict.items() if not _is_option(k))
-        rest._metadata = getattr(state_dict, "_metadata", None)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that copying to a meta tensor does nothing
-            trial.load_state_dict(rest, strict)
+        storage.loaded_state(state_dict, self._refresh(), self.rho)
+        storage.try_loading(state_dict, self._estimator.net, self.rho, strict)
         return super().load_state_dict(state_dict, strict, assign)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list,
-        unexpected: list,
-        errors: list,
-    ) -> None:
-        options, had_outputs = self._options_in(state_dict, prefix)
-        self._build(options)
-        report = state_dict.get(prefix + "report")
-        self.report = None if report is None else loaded_choice(from_tensor(report))
-        if had_outputs and options.outputs is None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        saved = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
+        state = storage.loaded_state(saved, self._refresh(), self.rho)
+        self._build(state.options)
+        self._adopt(state)
+        if had_outputs(saved) and state.options.outputs is None:
             warnings.warn(
                 "the saved model had an outputs= function, which is not stored: "
                 "pass it to vp.convert again",
                 stacklevel=1,
             )
-        others = {k: v for k, v in state_dict.items() if not _is_option(k[len(prefix) :])}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
-
-
-def _is_option(key: str) -> bool:
-    return key in ("options", "report") or key.startswith("weight_var.")
+        others = {prefix + key: value for key, value in saved.items() if not storage.is_own(key)}
+        super()._load_from_state_dict(others, prefix, *arguments)

@@ -12,7 +12,7 @@ from ..functional._channels import Terms, loaded_terms, saved_terms
 from ..nn._base import stored_rho
 from .stored import as_tensor, from_tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TERMS = "channels."
 
 
@@ -26,7 +26,7 @@ class RhoTable(nn.Module):
     # Pickles of format 1 lack these.
     traits: Mapping[str, Any] = MappingProxyType({})  # of the model, as `stored.traits_of` has them
     terms: Mapping[str, Terms] = {}  # of a calibration per channel; replaced, never changed
-    misfit: str | None = None  # how the model has changed since a site was last set
+    revision = 0  # counts the changes, after each of which a model's spot check starts afresh
 
     def __init__(self, sites: Iterable[str], default: float) -> None:
         super().__init__()
@@ -43,8 +43,7 @@ class RhoTable(nn.Module):
 
     def fit_to(self, sites: Iterable[str], traits: Mapping[str, Any]) -> None:
         """Sites that the model still has keep their values."""
-        fitted, self.traits = self.traits, traits
-        self.misfit = (self.misfit or self._misfit(fitted)) if self.is_fitted else None
+        self.traits = traits
         self.tensors = {
             s: self.tensors[s] if s in self.tensors else stored_rho(self._default) for s in sites
         }
@@ -66,7 +65,7 @@ class RhoTable(nn.Module):
 
     @default.setter
     def default(self, rho: float) -> None:
-        self._default = stored_rho(rho).item()
+        self._default, self.revision = stored_rho(rho).item(), self.revision + 1
         for site in self.tensors.keys() - self._set_sites:
             self._store(site, stored_rho(rho))
 
@@ -75,8 +74,11 @@ class RhoTable(nn.Module):
 
     def reset(self, default: float = 0.0) -> None:
         """Forget the sites' own values, and any calibration per channel."""
-        self._set_sites, self.terms, self.misfit = [], {}, None
+        self._set_sites, self.terms = [], {}
         self.default = default
+
+    def set_terms(self, terms: Mapping[str, Terms]) -> None:
+        self.terms, self.revision = dict(terms), self.revision + 1
 
     def _check(self, site: str) -> None:
         if site not in self.tensors:
@@ -91,7 +93,7 @@ class RhoTable(nn.Module):
     def __setitem__(self, site: str, rho: float | Tensor) -> None:
         self._check(site)
         self._store(site, stored_rho(rho, f"rho of {site!r}"))
-        self.misfit = None
+        self.revision += 1
         if site not in self._set_sites:
             self._set_sites.append(site)
 
@@ -112,9 +114,10 @@ class RhoTable(nn.Module):
         destination[prefix + "default"] = stored_rho(self.default)
         if self.is_fitted:
             destination[prefix + "fitted_to"] = as_tensor(dict(self.traits))
-        destination.update(saved_terms(self.terms, prefix + _TERMS))
-        for site in self._set_sites:
-            destination[f"{prefix}site.{site}"] = self.tensors[site].clone()
+        fitted = saved_terms(self.terms, _TERMS)
+        fitted |= {f"site.{site}": self.tensors[site].clone() for site in self._set_sites}
+        destination[prefix + "contents"] = as_tensor({k: list(t.shape) for k, t in fitted.items()})
+        destination.update({prefix + key: tensor for key, tensor in fitted.items()})
 
     def check_state(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         """Raises ValueError if it cannot be loaded."""
@@ -125,6 +128,17 @@ class RhoTable(nn.Module):
                 f"{prefix}format_version is {version}, but this release of vpkernels reads "
                 f"versions 1 to {FORMAT_VERSION}; upgrade it"
             )
+        if version >= 3 and prefix + "format_version" in state_dict and "contents" not in saved:
+            raise ValueError(f"the state lacks {prefix}contents")
+        for key, shape in (
+            from_tensor(saved.pop("contents")) if "contents" in saved else {}
+        ).items():
+            if key not in saved:
+                raise ValueError(f"the state lacks {prefix}{key}")
+            if list(saved[key].shape) != shape:
+                raise ValueError(f"{prefix}{key} was saved with shape {shape}, and is damaged")
+        if "fitted_to" in saved and not any(key.startswith(("site.", _TERMS)) for key in saved):
+            raise ValueError("the state is that of a calibrated model, but lacks the calibration")
         if "fitted_to" in saved and (misfit := self._misfit(from_tensor(saved.pop("fitted_to")))):
             raise ValueError(f"the calibration is for another model: {misfit} here")
         loaded_terms(state_dict, prefix + _TERMS)
@@ -158,7 +172,7 @@ class RhoTable(nn.Module):
             self.check_state(state_dict, prefix)
         except ValueError as cause:
             return error_msgs.append(str(cause))
-        others = "format_version", "fitted_to", _TERMS
+        others = "format_version", "fitted_to", "contents", _TERMS
         values = {k: stored_rho(v) for k, v in saved.items() if not k.startswith(others)}
         self.reset(values.pop("default").item())
         self.terms = loaded_terms(saved, _TERMS)

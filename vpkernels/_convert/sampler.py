@@ -1,22 +1,28 @@
 """Driving the sampling method: in batches where the model allows it, and else by the reference."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import leaving_modes_clean
+from .._compat import is_eager, leaving_modes_clean, version_of
 from .._moments import Moments
-from .._seeding import Generators, seeded
-from .copying.objects import reachable
-from .core.errors import NeedsOption, UnsupportedObject
-from .core.method import Request
+from .._seeding import Generators, next_key, seeded
+from .copying.objects import deep_copy, reachable
+from .core.errors import NeedsOption, Unsupported, UnsupportedObject
+from .core.method import Observer, Request
 from .core.structure import leaves, map_leaves, withheld_objects
 from .estimator import Estimate, Estimator
-from .methods.sampling.statistics import GroupedMoments
+from .methods.sampling.statistics import GroupedMoments, group_size
+from .noise.cache import tensors_in
 from .noise.plan import Plan
 from .reference import Inputs, Recipe, Reference
+from .resampling import attached, resampled_gradients
 
 
 def is_float_tensor(value: Any) -> bool:
@@ -24,29 +30,51 @@ def is_float_tensor(value: Any) -> bool:
 
 
 def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
-    """The sampled moments of the model's output."""
+    """The sampled moments of the model's output, with gradients where they are recorded."""
+    sources = []
+    if torch.is_grad_enabled() and is_eager():
+        given = [t for x in leaves(inputs) for t in (x if isinstance(x, Moments) else [x])]
+        sources = [t for t in (*estimator.copy.attributes.tensors, *given) if t.requires_grad]
+    if sources and request.options.seed is None:
+        request = request._replace(
+            options=dataclasses.replace(request.options, seed=next_key(None))
+        )
 
     def estimate(plan: Plan) -> Estimate:
-        failure = None
-        if plan.state_refusal or not (plan.needs_loop or estimator.why_looped):
-            try:
-                return batched(estimator, plan, inputs, request)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                if plan.state_refusal:
-                    raise
-                # If the fault is the model's own, the loop raises it again.
-                failure = error.with_traceback(None)
-        output = looped(estimator, plan, inputs, request)
-        estimator.why_looped = estimator.why_looped or failure
-        return Estimate(output, plan, None)
+        return _batched_or_looped(estimator, plan, inputs, request)
 
-    return leaving_modes_clean(lambda: estimator.planned(inputs, estimate), lambda: None)
+    found = leaving_modes_clean(lambda: estimator.planned(inputs, estimate), lambda: None)
+    if not sources:
+        return found
+    sources = list({id(t): t for t in sources}.values())
+    pull_back = _pull_back(estimator, found, inputs, request, sources)
+    return found._replace(output=attached(found.output, sources, pull_back))
 
 
-def batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
-    with torch.no_grad():
+def _batched_or_looped(
+    estimator: Estimator, plan: Plan, inputs: Inputs, request: Request
+) -> Estimate:
+    if plan.state_refusal is not None:
+        raise copy.copy(plan.state_refusal)
+    failure = None
+    if not (plan.needs_loop or estimator.why_looped):
+        try:
+            return _batched(estimator, plan, inputs, request)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # if the fault is the model's own, the loop raises it again
+            failure = error.with_traceback(None)
+    if not is_eager():
+        raise Unsupported(
+            "this model is sampled by a loop, which only eager mode can run"
+        ) from failure
+    output = looped(estimator, plan, inputs, request)
+    estimator.why_looped = estimator.why_looped or failure
+    return Estimate(output, plan, None)
+
+
+def _batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_eager()):
         found = estimator.run(plan, inputs, request)
     if found.run is None or not found.run.method.has_random_integers:
         return found
@@ -54,22 +82,83 @@ def batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) 
     return found._replace(output=_with_plain_parts(found.output, plain))
 
 
+def _pull_back(
+    estimator: Estimator, found: Estimate, inputs: Inputs, request: Request, sources: list[Tensor]
+) -> Callable[..., Sequence]:
+    """The backward pass of a sampled call. It holds neither the run nor any sample."""
+    plan, has_gradients = found.plan, found.run is not None and not request.is_covariance
+    samples, size = request.options.samples, group_size(request.options.samples)
+    groups = [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+    casts = [
+        (kind, torch.get_autocast_dtype(kind))
+        for kind in ("cpu", "cuda")
+        if torch.is_autocast_enabled(kind)
+    ]
+    given = tensors_in(inputs)
+    versions = list(map(version_of, given))
+
+    def pull_back(saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence:
+        if not has_gradients:
+            raise Unsupported(
+                "these sampled moments have no gradients: they are a covariance, or the model is "
+                "sampled by a loop, since it branches on a random value or holds TorchScript"
+            )
+        if versions != list(map(version_of, given)):
+            raise RuntimeError(
+                "an input was changed in place between the call and its backward pass"
+            )
+        own = {id(t) for t in estimator.copy.attributes.tensors}
+        fresh = {id(t): t if id(t) in own else t.detach().requires_grad_() for t in sources}
+
+        def tracked(x: Any) -> Any:
+            return x.rearrange(tracked) if isinstance(x, Moments) else fresh.get(id(x), x)
+
+        def replay(take: Callable[[range, list[Tensor]], None]) -> None:
+            with contextlib.ExitStack() as modes:
+                for kind, dtype in casts:
+                    modes.enter_context(torch.autocast(kind, dtype))
+                estimator.run(plan, deep_copy(inputs, tracked), request._replace(on_samples=take))
+
+        return resampled_gradients(replay, list(fresh.values()), grads, groups)
+
+    return pull_back
+
+
+def draws(
+    estimator: Estimator,
+    plan: Plan,
+    inputs: Inputs,
+    seed: int | None,
+    then: Callable[[Any], Any] | None = None,
+    observer: Observer | None = None,
+) -> Iterator[Any]:
+    """Independent draws from the reference, without end."""
+    reference = _reference(estimator, plan.truth)
+    reference.observer = observer or reference.observer
+    generators = None if seed is None else Generators(seed)
+    while True:
+        if generators is not None and plan.uses_global_generators:
+            with seeded(generators.key()):
+                output = reference.draw(inputs)
+        else:
+            output = reference.draw(inputs, generators)
+        yield _finished(output, then)
+
+
+@torch.no_grad()
 def looped(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Any:
     """The moments of independent draws from the reference."""
-    reference, options = _reference(estimator, plan.truth), request.options
-    reference.observer = request.observer or reference.observer
-    seed, batch_dim = options.seed, options.batch_dim if request.is_covariance else None
-    generators = None if seed is None or plan.uses_global_generators else Generators(seed)
+    options = request.options
+    batch_dim = options.batch_dim if request.is_covariance else None
     totals: list[GroupedMoments] = []
-    with seeded(seed if plan.uses_global_generators else None), torch.no_grad():
-        for _ in range(options.samples):
-            output = _finished(reference.draw(inputs, generators), request.then)
-            tensors = list(filter(is_float_tensor, leaves(output)))
-            totals = totals or [GroupedMoments(options.samples, 1, batch_dim) for _ in tensors]
-            if len(tensors) != len(totals):
-                raise NeedsOption("the number of outputs changes between samples; use outputs=")
-            for total, tensor in zip(totals, tensors, strict=True):
-                total.add(tensor[None])
+    every_draw = draws(estimator, plan, inputs, options.seed, request.then, request.observer)
+    for output in itertools.islice(every_draw, options.samples):
+        tensors = list(filter(is_float_tensor, leaves(output)))
+        totals = totals or [GroupedMoments(options.samples, 1, batch_dim) for _ in tensors]
+        if len(tensors) != len(totals):
+            raise NeedsOption("the number of outputs changes between samples; use outputs=")
+        for total, tensor in zip(totals, tensors, strict=True):
+            total.add(tensor[None])
     results = iter(totals)
     moments = map_leaves(lambda y: next(results).result() if is_float_tensor(y) else y, output)
     if is_float_tensor(output) or request.then is not None:

@@ -1,4 +1,4 @@
-"""A converted model's options in its state dict (docs/api.md, "Stored formats")."""
+"""Options and other records as tensors of a state dict (docs/api.md, "Stored formats")."""
 
 import dataclasses
 import json
@@ -22,7 +22,10 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def from_tensor(tensor: Tensor) -> Any:
-    return json.loads(bytes(tensor.to(torch.uint8).tolist()))
+    try:
+        return json.loads(bytes(tensor.to(torch.uint8).tolist()))
+    except ValueError as cause:
+        raise ValueError(f"a record in it is damaged ({cause})") from cause
 
 
 def traits_of(net: nn.Module) -> dict[str, Any]:
@@ -44,18 +47,20 @@ def saved_options(options: Options) -> dict[str, Tensor]:
     return {"options": as_tensor(plain), **variances}
 
 
-def loaded_options(
-    saved: Mapping[str, Tensor], present: Options, net: nn.Module
-) -> tuple[Options, bool]:
-    """Also whether the saved model had an `outputs` function, which cannot be stored."""
+def loaded_options(saved: Mapping[str, Tensor], present: Options, net: nn.Module) -> Options:
+    """An `outputs` function cannot be stored, so the present one stays."""
     plain = from_tensor(saved["options"])
     if lost := [name for name in plain["weight_var"] if f"weight_var.{name}" not in saved]:
         raise ValueError(f"the state lacks weight_var.{lost[0]}")
     variances = {name: saved[f"weight_var.{name}"] for name in plain["weight_var"]}
-    had_outputs, plain["outputs"] = plain["outputs"], present.outputs
+    plain["outputs"] = present.outputs
     plain["weight_var"] = checked_weight_var(net, variances)
     plain["approx"] = (
         plain["approx"] if isinstance(plain["approx"], str) else Probit(plain["approx"])
     )
     plain["noise"] = None if plain["noise"] is None else tuple(plain["noise"])
-    return Options(**plain), had_outputs
+    return Options(**plain)
+
+
+def had_outputs(saved: Mapping[str, Tensor]) -> bool:
+    return "options" in saved and from_tensor(saved["options"])["outputs"]

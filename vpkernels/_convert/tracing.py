@@ -1,5 +1,6 @@
 """What `torch.compile` and `torch.export` need before they trace a converted model."""
 
+import dataclasses
 import weakref
 from types import FunctionType, MethodType
 from typing import Any
@@ -7,18 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import is_exporting, mend_dynamo_matmul, never_compile
+from .._compat import OpHook, as_eager, is_exporting, mend_dynamo_matmul, never_compile
+from .._moments import Moments
+from .._seeding import Generators
 from .copying.model import is_scripted
+from .copying.objects import cloned, is_flat
 from .core.errors import Refusal
-from .core.structure import map_leaves
+from .core.method import Request
+from .core.structure import leaves, map_leaves
 from .intercept.run import Run
-from .noise.cache import NEEDS_A_CALL, form_of, tensors_in
-from .noise.plan import Plan
+from .methods.table import method_entry
+from .noise.cache import NEEDS_A_CALL, form_of
 from .reference import Inputs
+from .trials import MOMENTS
 
 models: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 """The converted models by id, since a constant function cannot take a module in torch 2.11."""
-_TENSOR = "<a tensor>"
+_TENSOR, _PAIR = "<a tensor>", "<Moments>"  # where they stand in a skeleton of the inputs
 
 
 class ModelDependencies:
@@ -56,58 +62,110 @@ def register(model: nn.Module) -> None:
     model.forward = MethodType(own, model)
 
 
-def plan_for(model: Any, inputs: Inputs) -> Plan:
-    """The plan for a call that is being traced, which the instrumented copy then follows.
+def follow_the_model(model: Any) -> None:
+    """Makes sure that what is traced is the user's model as it is now."""
+    if torch.compiler.is_dynamo_compiling():
+        _refresh(id(model))
+        if not is_exporting():
+            model._dependencies.read()
+    elif model._is_outdated():
+        raise RuntimeError("the model has changed: call the converted one once before exporting")
+
+
+def prepare(model: Any, inputs: Inputs) -> str | None:
+    """Gets the model ready to be traced on these inputs. Returns why it cannot be, if so.
 
     Dynamo runs the constant functions below for real while it traces, and gives them real tensors.
-    So a compiled model is watched even if no call came before. An export has fake tensors only.
+    So a compiled model is watched and checked even if no call came before. An export has fake
+    tensors only, and the last verdict holds for it.
     """
-    if not torch.compiler.is_dynamo_compiling():
-        model._estimator.copy.follow(model._estimator.plans.plan_for(inputs))
-        return model._estimator.copy.plan
+    follow_the_model(model)
     form = form_of(inputs)
-    if _lacks_plan(id(model), form):
+    if not torch.compiler.is_dynamo_compiling():
+        model._estimator.plans.plan_for(inputs)
+    elif _needs_example(id(model), form):
         if is_exporting():
             raise RuntimeError(NEEDS_A_CALL)
-        skeleton = map_leaves(lambda _: _TENSOR, inputs)
-        if refusal := _observe(id(model), skeleton, *tensors_in(inputs)):
+        skeleton = map_leaves(lambda x: _PAIR if isinstance(x, Moments) else _TENSOR, inputs)
+        tensors = [t for x in leaves(inputs) for t in (x if isinstance(x, Moments) else [x])]
+        if refusal := _try_example(id(model), skeleton, *tensors):
             raise RuntimeError(refusal)
-    _follow_plan(id(model), form)
-    return model._estimator.copy.plan
+    return _follow_plan(id(model), form, is_flat(inputs))
+
+
+def traced_call(model: Any, inputs: Inputs) -> Any:
+    estimator, options = model._estimator, model._check.running
+    plan = estimator.copy.plan
+    if is_exporting() and options.seed is None:  # an exported program holds no generator
+        options = dataclasses.replace(options, seed=0)
+    # A compiled model reads ρ as data. An exported one has it fixed, and no product for a 0.
+    request = Request(
+        options, model.rho.numbers if is_exporting() else model.rho.tensors, model.rho.terms
+    )
+    inputs = map_leaves(cloned, inputs) if plan.changes_arguments else inputs
+    output = estimator.run_copy(plan, inputs, request).output
+    if plan.writes_attributes:
+        estimator.copy.set_flags()
+    return output
 
 
 @torch.compiler.assume_constant_result
-def refresh(model: int) -> None:
+def _refresh(model: int) -> None:
     models[model]._refresh()
+    models[model]._current_check()
 
 
 @torch.compiler.assume_constant_result
-def _lacks_plan(model: int, form: tuple) -> bool:
+def _needs_example(model: int, form: tuple) -> bool:
     """Dynamo may trace the same call again, and must then get the same answer."""
-    plans = models[model]._estimator.plans
-    if form not in plans.by_form:
+    plans, check = models[model]._estimator.plans, models[model]._check
+    if is_exporting():
+        return form not in plans.by_form
+    if form not in plans.by_form or not check.has_seen(repr(tuple(MOMENTS)), form):
         plans.first_traced.add(form)
-    return form in plans.first_traced and not (is_exporting() and form in plans.by_form)
+    return form in plans.first_traced
 
 
 @torch.compiler.assume_constant_result
-def _observe(model: int, skeleton: Any, *tensors: Tensor) -> str:
-    """Returns a refusal's message, which as an exception Dynamo would report as its own fault."""
+def _try_example(model: int, skeleton: Any, *tensors: Tensor) -> str:
+    """Makes one eager call. Returns a refusal's message, which Dynamo would take for its own fault."""
     given = iter(tensors)
-    inputs = map_leaves(lambda x: x, skeleton, lambda x: next(given) if x == _TENSOR else x)
+
+    def filled(x: Any) -> Any:
+        return (
+            Moments(next(given), next(given)) if x == _PAIR else next(given) if x == _TENSOR else x
+        )
+
+    inputs = map_leaves(lambda x: x, skeleton, filled)
     try:
-        models[model]._estimator.plans.plan_for(inputs)
+        with as_eager(), torch.no_grad(), OpHook(Generators(0).run):
+            models[model]._estimate(*inputs)
     except Refusal as refusal:
         return str(refusal)
     return ""
 
 
 @torch.compiler.assume_constant_result
-def _follow_plan(model: int, form: tuple) -> None:
-    estimator = models[model]._estimator
-    estimator.copy.follow(estimator.plans.by_form[form])
+def _follow_plan(model: int, form: tuple, has_flat_inputs: bool) -> str | None:
+    estimator, method = models[model]._estimator, models[model]._current_check().running.method
+    estimator.copy.follow(plan := estimator.plans.by_form[form])
     mend_dynamo_matmul()
     # After a graph break the mode is entered from eager code. Compiling it as a frame of its own
     # would specialise it on each torch function in turn.
-    for entry in (Run.__torch_function__, Run.call):
-        never_compile(entry)
+    for function in (Run.__torch_function__, Run.call):
+        never_compile(function)
+    entry = method_entry(method)
+    if refusal := plan.state_refusal or (
+        not entry.is_sampled and (estimator.refusal or plan.one_pass_refusal)
+    ):
+        return str(refusal)
+    if not entry.exports:
+        return f"the {method} method cannot be exported; use the forward method or sampling"
+    if entry.is_sampled and (plan.needs_loop or estimator.why_looped):
+        return "the model is sampled by a loop, since it has data-dependent Python, and cannot be exported"
+    if plan.written or (plan.changes_arguments and not has_flat_inputs):
+        return (
+            "the model writes to its own tensors or to an object that it is given, which only "
+            "eager mode can undo, so it cannot be exported"
+        )
+    return None

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from .._convert.copying.model import ModelCopy, check_modules
 from .._convert.copying.objects import cloned, deep_copy
 from .._convert.core.method import Observer, Request
-from .._convert.core.structure import map_leaves
+from .._convert.core.structure import map_leaves, moments_in
 from .._convert.model import Converted
+from .._convert.reference import Inputs
 from .._convert.sampler import is_float_tensor
+from .._convert.trials import MOMENTS, Target
 from .._moments import Moments, zero_var
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
 from .monte_carlo import as_call
@@ -47,7 +49,8 @@ class ModelAdapter:
     Trying another calibration through this never touches the model; `store` does.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, target: Target = MOMENTS) -> None:
+        self.target = target
         self.model = model = getattr(model, "_orig_mod", model)
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
@@ -62,10 +65,13 @@ class ModelAdapter:
                     f"{type(model).__name__} has no vp.nn layers; pass vp.convert(net) instead"
                 )
             check_modules(model)
+            if target.is_classifier:
+                raise TypeError("class_dim needs a model that can classify; pass vp.convert(net)")
 
     @property
     def method(self) -> str:
-        return "forward" if self.converted is None else self.converted.method
+        """The method that was asked for. Where that is none, it is the forward method."""
+        return "forward" if self.converted is None else self.converted._estimator.options.method
 
     def fit(self) -> Fit:
         """The present calibration."""
@@ -88,8 +94,7 @@ class ModelAdapter:
                 self.converted.rho.reset(default)
             for site, rho in fit.rhos.items():
                 self.converted.rho[site] = rho
-            self.converted.rho.terms, self.converted.rho.misfit = dict(fit.terms), None
-            self.converted.report = None
+            self.converted.rho.set_terms(fit.terms)
             return
         for path, layer in self.layers.items():
             if (rho := fit.rhos.get(path, default)) is None:
@@ -100,6 +105,18 @@ class ModelAdapter:
                 layer.rho = rho
         _hand_out(self.model, fit.terms)
 
+    def _request(self, fit: Fit | None, observer: Observer | None = None) -> Request:
+        assert self.converted is not None
+        rhos, terms = fit or self.fit()
+        fields: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
+        return Request(self.converted._estimator.options, rhos, terms, **fields)
+
+    def outputs(self, inputs: Inputs, fit: Fit | None = None) -> list[Moments]:
+        """The moments that are judged, under this calibration or the present one."""
+        if self.converted is None:
+            return moments_in(self.run(*inputs, fit))
+        return self.target.estimate(self.converted._run, inputs, self._request(fit))
+
     def run(
         self,
         args: tuple,
@@ -108,12 +125,7 @@ class ModelAdapter:
         observer: Observer | None = None,
     ) -> Any:
         if self.converted is not None:
-            if self.method == "sampling":
-                return self.converted._estimate(args, kwargs)
-            estimator, fit = self.converted._estimator, fit or self.fit()
-            fields: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
-            request = Request(estimator.options, fit.rhos, fit.terms, **fields)
-            return estimator.propagate((args, kwargs), request).output
+            return self.converted._run((args, kwargs), self._request(fit, observer)).output
         net, (args, kwargs) = ModelCopy(self.model).root, deep_copy((args, kwargs), cloned)
         propagate(net, True)
         if fit is not None:
@@ -136,6 +148,9 @@ class ModelAdapter:
 
     def timed_call(self, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The call as a user makes it, without the copying that `run` does."""
+        if self.converted is not None and self.target.is_classifier:
+            classify = self.converted.classify
+            return functools.partial(classify, *args, class_dim=self.target.class_dim, **kwargs)
         if self.converted is not None:
             return functools.partial(self.converted._estimate, args, kwargs)
         net, (args, kwargs) = ModelCopy(self.model).root, deep_copy((args, kwargs), cloned)
@@ -149,11 +164,10 @@ class ModelAdapter:
                 f"{p} ({type(m).__name__})" for p, m in self.model.named_modules() if _is_noisy(m)
             ]
         _, plan, run = self.converted._run((args, kwargs), self.converted._request())
-        if run is None or self.method == "sampling":
+        if run is None or self.converted.method == "sampling":
             names = [f"{path or 'top level'} (sampled)" for path in plan.drawing]
         else:
-            met = [source for source in run.sources if source.kind != "weight"]
-            names = [f"{source.path or 'top level'} ({source.kind})" for source in met]
+            names = [f"{source.path or 'top level'} ({source.kind})" for source in run.sources]
         gaussians = self.converted._estimator.copy.gaussians
         return [*dict.fromkeys(names), *(f"{name} (Gaussian)" for name in gaussians)]
 

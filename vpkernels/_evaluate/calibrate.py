@@ -1,8 +1,10 @@
 """`vp.calibrate`: to MC dropout without labels, or by the paper's validation likelihood."""
 
+import itertools
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -10,17 +12,21 @@ from torch import Tensor, nn
 
 from .. import functional as vf
 from .. import scores
+from .._convert.accuracy import Agreement, worst
 from .._convert.core.errors import NeedsCalibration
 from .._convert.core.options import check_samples
 from .._convert.core.structure import moments_in
+from .._convert.methods.table import method_entry
+from .._convert.trials import Target
 from .._moments import Moments, widen
-from .._seeding import seeded
 from ..functional._checks import non_negative
 from .adapter import Fit, ModelAdapter
-from .examples import Batch, Example, mean_loss, read_batches, require_data, sampled, split, summed
+from .examples import Budget, Example, evidence_of, read_examples, sampled, split
 from .fit_channels import fit_channels, try_once
 from .fit_sites import fit_sites
 from .monte_carlo import ReferenceSampler
+from .ranks import from_every_rank, summed
+from .report import CalibrationReport
 
 _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i in range(1, 21)])
 _MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
@@ -63,44 +69,77 @@ def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> fl
 
 @torch.no_grad()
 def _fit_likelihood(
-    adapter: ModelAdapter, batches: Iterator[Batch], noise_var: float | None
-) -> float:
-    sites, count = adapter.fit().rhos, 0
-    totals = torch.zeros(len(_CANDIDATES), dtype=torch.float64, device="cpu")
-    for batch in batches:
-        count += 1
-        for index, rho in enumerate(_CANDIDATES):
-            fit = Fit(dict.fromkeys(sites, float(rho)), {})
-            outputs = moments_in(adapter.run(*batch.inputs, fit))
-            if not outputs:
-                raise ValueError("the model has no floating-point output")
-            totals[index] += _log_likelihood(outputs[0], batch.target, noise_var)
-    require_data(count)
+    adapter: ModelAdapter, examples: list[Example], noise_var: float | None
+) -> float | None:
+    """The likeliest ρ for every site, or None if the present calibration is likelier."""
+    present = adapter.fit()
+    fits = [Fit(dict.fromkeys(present.rhos, float(rho)), {}) for rho in _CANDIDATES]
+    totals = torch.zeros(len(fits) + 1, dtype=torch.float64, device="cpu")
+    for example, (index, fit) in itertools.product(examples, enumerate([*fits, present])):
+        args, kwargs = example.inputs
+        if not (outputs := moments_in(adapter.run(args, kwargs, fit))):
+            raise ValueError("the model has no floating-point output")
+        totals[index] += _log_likelihood(outputs[0], example.target, noise_var)
     totals = summed(totals).nan_to_num(-math.inf, neginf=-math.inf)  # a large ρ may overflow
     if not totals.max().isfinite():
         raise ValueError("the likelihood is not finite: check the data for NaN, and noise_var")
-    return float(_CANDIDATES[int(totals.argmax())])
+    best = int(totals.argmax())
+    return float(_CANDIDATES[best]) if best < len(fits) else None
+
+
+def _measured(adapter: ModelAdapter, fit: Fit, held: list[Example]) -> Agreement | None:
+    """The worst output on the held-out rows of every rank, or None if the method refuses."""
+    try:
+        own = evidence_of(lambda inputs: adapter.outputs(inputs, fit), held)
+    except NeedsCalibration:
+        own = None
+    if None in (ranks := from_every_rank(own)):
+        return None
+    by_output = itertools.zip_longest(*ranks, fillvalue=[])
+    return worst([list(itertools.chain(*parts)) for parts in by_output])
 
 
 def fit_and_store(
-    adapter: ModelAdapter, examples: list[Example], per: str, seconds: float, progress: bool
-) -> None:
-    """The new calibration replaces the present one only if it is better."""
+    adapter: ModelAdapter,
+    examples: list[Example],
+    per: str,
+    budget: Budget,
+    progress: bool,
+    seed: int | None,
+) -> CalibrationReport:
+    """The new calibration replaces the present one only if it is better on held-out rows."""
+    (kept, held), present = split(examples), adapter.fit()
+    if not any(from_every_rank(any(e.counted(y).var.numel() for e in held for y in e.sampled))):
+        kept = held = examples  # a single value cannot be shared out
     if per == "site":
-        fit, judges = fit_sites(adapter, examples, progress), examples
+        fit = fit_sites(adapter, kept, progress)
     else:
-        fit, judges = fit_channels(adapter, examples, seconds, progress), split(examples)[1]
-    present = adapter.fit()
-    after = mean_loss(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), judges)
-    if after == math.inf:
+        fit = fit_channels(adapter, kept, held, budget, progress, seed)
+    before = _measured(adapter, present, held)
+    after = _measured(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), held)
+    if after is None or after.error() == math.inf:
         raise ValueError("the model's variances are not finite on these batches")
-    try:
-        before = mean_loss(adapter, present, judges)
-    except NeedsCalibration:
-        before = math.inf
-    if after <= before:
-        used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
-        adapter.store(Fit(used, fit.terms))
+    notes = tuple(dict.fromkeys(budget.notes))
+    if before is not None and after.error() > before.error():
+        return CalibrationReport(before, before, False, notes)
+    used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
+    adapter.store(Fit(used, fit.terms))
+    return CalibrationReport(before, after, True, notes)
+
+
+def _fit_to_labels(
+    adapter: ModelAdapter, examples: list[Example], noise_var: float | None, seed: int | None
+) -> CalibrationReport:
+    rho = _fit_likelihood(adapter, examples, noise_var)
+    reference = ReferenceSampler(adapter.model, seed or 0, adapter.target)
+    held = [e._replace(halves=reference.halves(e.inputs, 100)) for e in examples[:1]]
+    before = _measured(adapter, adapter.fit(), held)
+    if rho is not None:
+        adapter.store(Fit({}, {}), default=rho)
+    after = _measured(adapter, adapter.fit(), held)
+    assert after is not None
+    note = "ρ was chosen by the labels' likelihood, and not to bring these errors down."
+    return CalibrationReport(before, after, rho is not None, (note,))
 
 
 def calibrate(
@@ -109,6 +148,7 @@ def calibrate(
     *,
     per: Literal["site", "channel"] = "site",
     objective: Literal["monte_carlo", "likelihood"] = "monte_carlo",
+    class_dim: int | None = None,
     unpack: Callable[[Any], Any] | None = None,
     noise_var: float | None = None,
     max_batches: int | Literal["auto"] | None = "auto",
@@ -116,10 +156,11 @@ def calibrate(
     seconds: float = 600.0,
     seed: int | None = None,
     progress: bool = True,
-) -> None:
+) -> CalibrationReport:
     """Fit a converted model, or one built from vp.nn layers, to its own MC dropout, in place.
 
-    The model changes only at the very end, and only for the better. Under torch.distributed every
+    It returns a report of the error on held-out rows, before and after. The model changes only at
+    the very end, and only for the better. Under torch.distributed every
     rank must call this, and all get the same result.
 
     Args:
@@ -131,23 +172,27 @@ def calibrate(
             hundred rows or more, and holds a fifth of them out to stop on.
         objective: "monte_carlo" needs no labels. "likelihood" picks the one ρ under which the
             targets are most likely: class indices, or regression targets.
+        class_dim: The class axis, if the model gives logits. Then what `classify` returns is
+            fitted and judged, in place of the logits' stds.
         unpack: Maps a batch of any other form to one of those above.
         noise_var: The variance of the observations, for regression targets.
         max_batches: The most that are read: by default 8 per site and 64 per channel. None is all.
         samples: Drawn for each batch: by default 100. Per channel that falls to 32 for
-            many outputs, and to as few as 12 to keep within a third of `seconds`.
-        seconds: A fit per channel takes fewer steps if it would last longer, sampling included.
-        seed: Makes the result repeatable, unless `seconds` binds, and spares the global generator.
-        progress: Whether to show progress bars.
+            many outputs, and to as few as 12 to keep within a quarter of `seconds`.
+        seconds: A fit per channel plans its steps for this time on a modest machine, sampling
+            included. If the time runs out even so, it stops early and warns.
+        seed: Makes the result repeatable, unless it warns, and spares the global generator.
+        progress: Whether to show progress bars and the report.
     """
-    adapter, start = ModelAdapter(model), time.perf_counter()
+    target = Target(class_dim is not None, class_dim)
+    adapter = ModelAdapter(model, target)
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
     if per not in MOST_BATCHES:
         raise ValueError(f'per must be "site" or "channel", got {per!r}')
     if per == "channel" and objective == "likelihood":
         raise ValueError('objective="likelihood" chooses one ρ, so it cannot be per="channel"')
-    if adapter.method != "forward":
+    if not method_entry(adapter.method).can_be_calibrated:
         raise ValueError(
             f"the {adapter.method} method keeps correlations itself and needs no calibration"
         )
@@ -159,16 +204,19 @@ def calibrate(
     if noise_var is not None:
         noise_var = non_negative(float(noise_var), "noise_var")
     most = MOST_BATCHES[per] if max_batches == "auto" else max_batches
-    with torch.inference_mode(False), torch.enable_grad(), seeded(seed, only_torch=True):
-        parsed = read_batches(batches, unpack, most, progress, "calibrating")
+    with torch.inference_mode(False), torch.enable_grad():
+        examples = read_examples(batches, unpack, most, progress, seed)
         if objective == "likelihood":
-            adapter.store(Fit({}, {}), default=_fit_likelihood(adapter, parsed, noise_var))
-            return
-        examples = [Example(batch.inputs) for batch in parsed]
-        require_data(len(examples))
-        try_once(adapter, examples, per)
-        examples = sampled(
-            ReferenceSampler(adapter.model), examples, samples, seconds / 3, progress
-        )
-        left = max(seconds - (time.perf_counter() - start), seconds / 4)
-        fit_and_store(adapter, examples, per, left, progress)
+            report = _fit_to_labels(adapter, examples, noise_var, seed)
+        else:
+            try_once(adapter, examples, per)
+            reference = ReferenceSampler(adapter.model, seed, target)
+            each = reference.nominal_seconds(examples[0].inputs) if examples else 1e-4
+            budget = Budget(seconds, each)
+            examples = sampled(reference, examples, samples, budget.share(1 / 4), progress)
+            report = fit_and_store(adapter, examples, per, budget.share(0.6), progress, seed)
+            if budget.notes:
+                warnings.warn(f"calibrate was cut short. {budget.notes[0]}", stacklevel=2)
+    if progress:
+        print(report, file=sys.stderr)
+    return report

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._convert.accuracy import Agreement, Halves, agreement, pooled, row_errors
 from .._convert.core.options import check_samples
 from .._convert.core.structure import leaves, moments_in
 from .._convert.sampler import is_float_tensor
 from .._moments import Moments
 from .adapter import ModelAdapter
-from .agreement import Halves, agreement, pooled, seconds_of
 from .monte_carlo import ReferenceSampler, as_call
 from .report import Report, uncertainty_maps
+from .timing import seconds_of
 
 _WATCHED_ELEMENTS = 4096  # of each module's output
 _TIMED_SAMPLES = 16
@@ -33,13 +34,18 @@ def _watched(tensor: Tensor) -> Tensor:
     )
 
 
+def _agreement(pairs: list[tuple[Moments, Halves]]) -> Agreement:
+    found = agreement([row_errors(*pair) for pair in pairs])
+    return found._replace(equivalent_samples=min(found.equivalent_samples, sum(pairs[0][1].counts)))
+
+
 def _is_finite(values: list[Moments]) -> bool:
     return not any(y.mean.isnan().any() or not y.var.isfinite().all() for y in values)
 
 
 def _advice(method: str, pairs: list[tuple[Moments, Halves]]) -> str:
     overall, ours, references = (
-        agreement(pairs),
+        _agreement(pairs),
         [y for y, _ in pairs],
         [pooled(h) for _, h in pairs],
     )
@@ -91,9 +97,14 @@ def compare(
         tensors = [leaf for leaf in leaves(output) if is_float_tensor(leaf)]
         return _watched(tensors[0]) if path in propagated and tensors else None
 
-    outputs = moments_in(
-        adapter.run(*call, observer=keep_moments if adapter.method == "forward" else None)
-    )
+    method = "forward"
+    if (
+        adapter.converted is not None
+    ):  # the spot check has its say, and this measures what then runs
+        ours, method = adapter.timed_call(*call)(), adapter.converted.method
+    if method == "forward":
+        ours = adapter.run(*call, observer=keep_moments)
+    outputs = moments_in(ours)
     if not outputs:
         raise ValueError("the model has no floating-point output")
     reference, counts = (
@@ -118,17 +129,17 @@ def compare(
         if p in second_modules
     }
     pairs = list(zip(outputs, at_outputs, strict=True))
-    overall, references = agreement(pairs), [pooled(halves) for halves in at_outputs]
+    overall, references = _agreement(pairs), [pooled(halves) for halves in at_outputs]
     return Report(
         overall=overall,
-        outputs=[agreement([pair]) for pair in pairs],
-        modules={path: agreement([(propagated[path], h)]) for path, h in at_modules.items()},
+        outputs=[_agreement([pair]) for pair in pairs],
+        modules={path: _agreement([(propagated[path], h)]) for path, h in at_modules.items()},
         sources=adapter.sources(*call),
         left_out=adapter.left_out(*call),
         samples=samples,
         seconds=seconds_of(adapter.timed_call(*call)),
         seconds_per_sample=per_sample,
-        advice=_advice(adapter.method, pairs),
+        advice=_advice(method, pairs),
         maps=uncertainty_maps(outputs, references),
         stds=tuple(torch.cat([_watched(y.std).cpu() for y in ys]) for ys in (references, outputs)),
     )

@@ -1,5 +1,6 @@
 """Batches as users give them, their sampled moments, and how far a calibration is from those."""
 
+import copy
 import itertools
 import math
 import random
@@ -8,16 +9,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from .._convert.core.structure import map_leaves, moments_in
+from .._convert.accuracy import (
+    Halves,
+    log_std_ratio,
+    pooled,
+    row_errors,
+    variance_floor,
+    without_masked,
+)
+from .._convert.core.structure import map_leaves
 from .._convert.reference import Inputs
 from .._moments import Moments, widen
+from .._seeding import seeded
 from .adapter import Fit, ModelAdapter
 from .monte_carlo import ReferenceSampler, as_call
-from .std_error import log_std_ratio, variance_floor, without_masked
+from .ranks import from_every_rank, summed
 
 _HELD_SHARE = 5  # one part in this many
 _MEAN_WEIGHT = 2
@@ -72,19 +81,6 @@ def read_batches(
     return (_parsed(item if unpack is None else unpack(item)) for item in items)
 
 
-def from_every_rank(value: Any) -> list[Any]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def summed(values: Tensor) -> Tensor:
-    """Over the ranks, on the host."""
-    return torch.stack(from_every_rank(values.detach().cpu())).sum(0)
-
-
 def require_data(count: int) -> None:
     if sum(from_every_rank(count)) == 0:
         raise ValueError("batches is empty")
@@ -94,35 +90,101 @@ class Example(NamedTuple):
     """A batch's inputs, with the sampled moments of its outputs once they have been drawn."""
 
     inputs: Inputs
-    sampled: Sequence[Moments] = ()
-    samples: int = 0
+    halves: Sequence[Halves] = ()
     part: tuple[float, float] = (0.0, 1.0)  # the share of each output's first axis that counts
+    target: Any = None  # its labels, if it came with any
+
+    @property
+    def sampled(self) -> list[Moments]:
+        return [pooled(halves) for halves in self.halves]
 
     def counted(self, y: Moments) -> Moments:
-        size = y.mean.numel()
-        return y.rearrange(lambda t: t.flatten()[slice(*(round(size * end) for end in self.part))])
+        """The rows that count, or the values that do if the rows are too few to be shared out."""
+        if self.part == (0.0, 1.0):
+            return y
+        y = y if y.shape and y.shape[0] >= _HELD_SHARE else y.rearrange(torch.flatten)
+        rows = slice(*(round(y.shape[0] * end) for end in self.part))
+        return y.rearrange(lambda t: t[rows])
+
+
+def read_examples(
+    batches: Iterable[Any],
+    unpack: Callable[[Any], Any] | None,
+    most: int | None,
+    progress: bool,
+    seed: int | None,
+) -> list[Example]:
+    """A loader that shuffles draws from the global generator, so the seed is set for it."""
+    with seeded(None if isinstance(batches, Sequence) else seed, only_torch=True):
+        parsed = list(read_batches(batches, unpack, most, progress, "reading"))
+    require_data(len(parsed))
+    return [Example(batch.inputs, target=batch.target) for batch in parsed]
+
+
+class Budget:
+    """A time limit. Work is planned by counting `passes`, so that a seed always gives one result.
+
+    The clock can only cut the work short, and `notes` then says so.
+    """
+
+    def __init__(self, seconds: float, seconds_per_pass: float) -> None:
+        self.passes = seconds / seconds_per_pass
+        self.deadline = [time.perf_counter() + seconds]  # shared with its shares, as are the notes
+        self.notes: list[str] = []
+
+    def share(self, fraction: float) -> "Budget":
+        part = copy.copy(self)
+        part.passes *= fraction
+        return part
+
+    def extend(self, seconds: float) -> None:
+        self.deadline[0] += seconds
+
+    def is_spent(self) -> bool:
+        if is_spent := time.perf_counter() > self.deadline[0]:
+            self.notes.append("The time ran out, so the result depends on this machine's speed.")
+        return is_spent
+
+    def can_afford(self, passes: float) -> bool:
+        return passes <= self.passes and not self.is_spent()
 
 
 def sampled(
     reference: ReferenceSampler,
     examples: list[Example],
     samples: int | None,
-    seconds: float,
+    budget: Budget,
     progress: bool,
 ) -> list[Example]:
-    """Without `samples`, the first batch shows how many are needed, and affordable."""
-    done, count = [], samples or _LEAST_SAMPLES
+    """Without `samples`, the size of the first batch's outputs and the budget decide how many."""
     if samples is None and examples:
-        reference.moments(examples[0].inputs, count, is_stratified=True)  # which checks the model
-        start = time.perf_counter()
-        outputs = moments_in(reference.moments(examples[0].inputs, count, is_stratified=True)[0])
-        affordable = count * seconds / (len(examples) * (time.perf_counter() - start))
-        needed = min(max(_ENOUGH_VALUES // max(sum(y.var.numel() for y in outputs), 1), 32), 100)
-        count = max(int(min(needed, affordable)), _LEAST_SAMPLES)
-    for example in bar(examples, progress, desc="sampling", unit="batch"):
-        outputs = moments_in(reference.moments(example.inputs, count, is_stratified=True)[0])
-        done.append(example._replace(sampled=outputs, samples=count))
-    return done
+        values = sum(
+            half.moments[0].var.numel() for half in reference.halves(examples[0].inputs, 4)
+        )
+        needed = min(max(_ENOUGH_VALUES // max(values, 1), 32), 100)
+        samples = max(int(min(needed, budget.passes / len(examples))), _LEAST_SAMPLES)
+    return [
+        example._replace(
+            halves=reference.halves(example.inputs, max(samples or 0, 4), is_stratified=True)
+        )
+        for example in bar(examples, progress, desc="sampling", unit="batch")
+    ]
+
+
+@torch.no_grad()
+def evidence_of(
+    outputs: Callable[[Inputs], list[Moments]], examples: Sequence[Example]
+) -> list[list[Tensor]]:
+    """For each output, the `row_errors` of each example's counted rows."""
+    by_example = [
+        [
+            row_errors(example.counted(y), Halves((example.counted(a), example.counted(b)), counts))
+            for y, ((a, b), counts) in zip(outputs(example.inputs), example.halves, strict=True)
+        ]
+        for example in examples
+    ]
+    by_output = itertools.zip_longest(*by_example)
+    return [[rows for rows in output if rows is not None] for output in by_output]
 
 
 def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -148,20 +210,23 @@ def _log_std_bias(samples: int) -> float:
 
 def losses(adapter: ModelAdapter, fit: Fit, example: Example) -> Tensor:
     """For each output value: log(std / sampled std)² + 2 (the mean's error in stds)²."""
-    parts, outputs = [], moments_in(adapter.run(*example.inputs, fit))
+    parts, outputs = [], adapter.outputs(example.inputs, fit)
     if not outputs:
         raise ValueError("the model has no floating-point output")
-    for ours, sampled in zip(outputs, example.sampled, strict=True):
+    for ours, halves in zip(outputs, example.halves, strict=True):
+        sampled = pooled(halves)
         ours, floor = without_masked(ours, sampled), variance_floor(sampled.var)
         ours, sampled = example.counted(ours), example.counted(sampled)
         is_noisy = sampled.var > floor
         ratio = log_std_ratio(ours.var, sampled.var, floor)
-        ratio = ratio + _log_std_bias(example.samples) * is_noisy
+        ratio = ratio + _log_std_bias(sum(halves.counts)) * is_noisy
         gap = torch.where(is_noisy, widen(ours.mean) - sampled.mean, 0)
         # Where every sample happened to be about equal, the std says little about the gap.
         scale = torch.maximum(sampled.var, ours.var.detach() / 4).clamp_min(floor)
-        parts.append(ratio.square() + _MEAN_WEIGHT * gap.square() / scale)
-    return torch.cat(parts)
+        parts.append((ratio.square() + _MEAN_WEIGHT * gap.square() / scale).flatten())
+    # Each output must be close, so one of few values weighs as much as one of many.
+    size = sum(map(len, parts)) / len(parts)
+    return torch.cat([part * (size / max(len(part), 1)) for part in parts])
 
 
 @torch.no_grad()

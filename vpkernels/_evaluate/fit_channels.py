@@ -1,7 +1,6 @@
 """Calibration per channel: Adam on every site's terms, stopped by rows that are held out."""
 
 import math
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,17 +9,19 @@ from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
 from .._backends.reference.affine import std_of
-from .._convert.core.structure import moments_in
+from .._convert.noise.cache import tensors_in
 from .._moments import Moments, widen
 from ..functional._channels import Step, Terms
 from .adapter import Fit, ModelAdapter
-from .examples import Example, bar, from_every_rank, losses, mean_loss, split, summed
+from .examples import Budget, Example, bar, losses, mean_loss
+from .ranks import from_every_rank, summed
 
 _HIDDEN = 32
 _LEAST_POSITIONS = 8 * _HIDDEN  # on fewer, a readout would learn the samples' noise
 _MOST_CHANNELS = 4096  # a vocabulary gets one gain: few inputs cannot fit a term for each word
 _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
+_STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
 _FIRST_RHO = 0.02
 
 
@@ -34,7 +35,8 @@ class _Site:
 
     reads_input = True
 
-    def __init__(self) -> None:
+    def __init__(self, generator: torch.Generator | None) -> None:
+        self.generator = generator
         self.raw: dict[str, Tensor] = {}
         self.scales: dict[str, Tensor] = {}
         self.ends: list[Tensor] = []  # to learn whether an output depends on this site directly
@@ -62,18 +64,21 @@ class _Site:
         self.scales["widths"] = (spreads + 0.1 * spreads.mean(1, keepdim=True) + 1e-12).sqrt()
         # Only in images do directions gain enough to pay for their pass over memory.
         if step.x is not None and step.axis < -2 and var.any():
-            directions = torch.randn(DIRECTIONS, var.shape[1], device="cpu").to(var)
+            directions = self._random(DIRECTIONS, var.shape[1]).to(var)
             directions[0] = 1
             size = (std_of(var) @ directions.T).square().mean(0).sqrt().clamp_min(1e-20)
             typical = _by_channel(step.y.var, step.axis).mean(0)
             self.raw |= {"directions": directions / 3, "spread": new(len(typical), DIRECTIONS)}
             self.scales |= {"directions": 3 / size[:, None], "spread": 0.02 * typical[:, None]}
 
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device="cpu")
+
     def add_readout(self) -> None:
         widths, outputs = self.scales["widths"], len(self.raw["gain"])
         # Adam moves all of a unit's weights at once, so those of many inputs must weigh less.
         size = max(widths.numel() ** 0.5 / 6, 1.0)
-        first = size * torch.randn(_HIDDEN, *widths.shape, device="cpu").to(widths)
+        first = size * self._random(_HIDDEN, *widths.shape).to(widths)
         self.scales["hidden"] = 1 / (widths * 2 * size * widths.numel() ** 0.5)
         self.raw["hidden"], self.raw["hidden_bias"] = first, widths.new_zeros(_HIDDEN)
         self.raw["to_moments"] = widths.new_zeros(2 * outputs, _HIDDEN)
@@ -100,11 +105,12 @@ class _Site:
 class _Sites(Mapping[str, _Site]):
     """Has whichever site it is asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, generator: torch.Generator | None) -> None:
+        self.generator = generator
         self.made: dict[str, _Site] = {}
 
     def __getitem__(self, site: str) -> _Site:
-        return self.made.setdefault(site, _Site())
+        return self.made.setdefault(site, _Site(self.generator))
 
     def __iter__(self) -> Iterator[str]:
         return (name for name, site in self.made.items() if site.raw)
@@ -116,22 +122,30 @@ class _Sites(Mapping[str, _Site]):
 def try_once(adapter: ModelAdapter, examples: list[Example], per: str) -> None:
     """So that a model which will be refused is not sampled first."""
     for example in examples[:1]:
-        adapter.run(*example.inputs, Fit(adapter.fit().rhos, _Sites() if per == "channel" else {}))
+        terms = _Sites(torch.Generator()) if per == "channel" else {}
+        adapter.outputs(example.inputs, Fit(adapter.fit().rhos, terms))
 
 
-def _discover(adapter: ModelAdapter, examples: list[Example]) -> dict[str, _Site]:
+def _discover(
+    adapter: ModelAdapter, examples: list[Example], generator: torch.Generator | None
+) -> dict[str, _Site]:
     """The sites on the examples' paths. Those that feed an output directly get a readout."""
-    sites, rhos = _Sites(), dict.fromkeys(adapter.fit().rhos, 0.0)
-    for example in examples[:: max(len(examples) // 4, 1)]:
-        outputs = moments_in(adapter.run(*example.inputs, Fit(rhos, sites)))
+    sites, rhos = _Sites(generator), dict.fromkeys(adapter.fit().rhos, 0.0)
+    # Batches may come in a cycle of lengths, and a length may choose a path.
+    by_shape = {tuple(t.shape for t in tensors_in(e.inputs)): e for e in examples}
+    spread = examples[:: max(len(examples) // 4, 1)]
+    for example in {id(e): e for e in (*spread, *list(by_shape.values())[:8])}.values():
+        outputs = adapter.outputs(example.inputs, Fit(rhos, sites))
         total: Any = sum(y.var.sum() for y in outputs if y.var.requires_grad)
         if isinstance(total, Tensor):
-            total.backward()
+            total.backward(inputs=[end for name in sites for end in sites[name].ends] or None)
         for site in (sites[name] for name in sites):
             values = sum(end.numel() for end in site.ends if end.grad is not None) * len(examples)
             if "hidden" not in site.raw and values >= _LEAST_POSITIONS * site.raw["gain"].numel():
                 site.add_readout()
             site.ends.clear()
+    for name in sites:
+        sites[name].generator = None  # which has done its work, and need not travel between ranks
     merged: dict[str, _Site] = {}
     for found in from_every_rank({name: sites.made[name] for name in sites})[::-1]:
         merged |= found
@@ -139,11 +153,18 @@ def _discover(adapter: ModelAdapter, examples: list[Example]) -> dict[str, _Site
 
 
 def fit_channels(
-    adapter: ModelAdapter, examples: list[Example], seconds: float, progress: bool
+    adapter: ModelAdapter,
+    kept: list[Example],
+    held: list[Example],
+    budget: Budget,
+    progress: bool,
+    seed: int | None,
 ) -> Fit:
     """The best calibration on the held-out rows, of those met on the way."""
-    start, (kept, held) = time.perf_counter(), split(examples)
-    sites, every_rho = _discover(adapter, examples), adapter.fit().rhos
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    affordable = max(int(min(budget.passes / _STEP_PASSES, _STEPS)), _LEAST_STEPS)
+    steps = min(_STEPS, *from_every_rank(affordable))
+    sites, every_rho = _discover(adapter, kept, generator), adapter.fit().rhos
     logits = torch.full((len(every_rho),), math.log(_FIRST_RHO), dtype=torch.float64, device="cpu")
     parameters = [raw.requires_grad_() for site in sites.values() for raw in site.raw.values()]
     parameters.append(logits.requires_grad_())
@@ -166,20 +187,19 @@ def fit_channels(
             parameter.grad = grad.nan_to_num_(0, 0, 0)
 
     optimiser = torch.optim.Adam(parameters, _RATE, betas=(0.9, 0.98), eps=1e-12, foreach=True)
-    order = torch.randperm(len(kept), device="cpu").tolist()
+    order = torch.randperm(len(kept), generator=generator, device="cpu").tolist()
     best, least, done, skipped, checks = Fit({}, {}), math.inf, 0.0, 0.0, 0
     with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
-        for step in range(_STEPS):
+        for step in range(steps):
             gradients(step)
             if step == 0:  # most sites are on no path, and a ρ that is not 0 would cost a product
                 has_rho = logits.grad != 0  # type: ignore[assignment]
             optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 10, 1.0, 2 * (1 - done))
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimiser.step()
-            spent = max((step + 1) / _STEPS, (time.perf_counter() - start) / seconds)
-            done = max(from_every_rank(spent)) + skipped
+            done = 1.0 if any(from_every_rank(budget.is_spent())) else (step + 1) / steps + skipped
             shown.update(min(int(100 * done), 100) - shown.n)
-            if done * _CHECKS >= checks + 1:
+            if done * _CHECKS >= checks + 1 or done >= 1:
                 with torch.no_grad():
                     rhos, terms = fit()
                     now = Fit({site: float(rho) for site, rho in rhos.items()}, terms)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .adapter import Fit, ModelAdapter
-from .examples import Example, bar, losses, summed
+from .examples import Example, bar, losses
+from .ranks import summed
 
 _STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
 _ITERATIONS = 30

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._convert.copying.model import unwrapped
+from .._convert.accuracy import Halves
+from .._convert.copying.model import ModelCopy, unwrapped, with_own_scripts
+from .._convert.copying.objects import deep_copy
 from .._convert.core.method import Request
 from .._convert.core.options import Options, make_options
 from .._convert.core.structure import moments_in
@@ -17,11 +19,13 @@ from .._convert.estimator import Estimator
 from .._convert.methods.sampling.statistics import RunningMoments
 from .._convert.model import Converted
 from .._convert.noise.plan import Plan
-from .._convert.reference import Inputs
+from .._convert.reference import Inputs, Reference
 from .._convert.sampler import looped, sample
+from .._convert.trials import MOMENTS, Target
 from .._convert.weight_var import checked_weight_var
-from .._moments import widen
+from .._moments import Moments, widen
 from .._seeding import Generators
+from .timing import nominal_seconds
 
 _WITNESSES = 12  # samples of the plain loop that the batched ones must agree with
 
@@ -42,8 +46,8 @@ def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator
 class ReferenceSampler:
     """Independent samples of the reference. They are batched once the loop has confirmed that."""
 
-    def __init__(self, model: nn.Module, seed: int | None = None) -> None:
-        self.estimator = _estimator_of(model)
+    def __init__(self, model: nn.Module, seed: int | None = None, target: Target = MOMENTS) -> None:
+        self.estimator, self.target = _estimator_of(model), target
         # Apart from the seed itself, which the model that is being judged may have too.
         self.seeds = None if seed is None else Generators(seed + 1_000_003)
         self.agrees: bool | None = None
@@ -53,12 +57,39 @@ class ReferenceSampler:
         options = dataclasses.replace(self.estimator.options, samples=samples, seed=seed)
         return Request(options, **fields)
 
+    def plain_call(self, inputs: Inputs) -> Callable[[], Any]:
+        """One pass of the model in evaluation, as its user would make it."""
+        net, plan = self.estimator.net, self.estimator.plans.plan_for(inputs)
+        if plan.written or plan.changes_arguments or plan.draws_in_evaluation:
+            guarded = Reference(net, plan.plain)  # slower, but it changes nothing
+            return lambda: guarded.without_noise(inputs, Generators(0))
+        plain = ModelCopy(net, None, with_own_scripts)
+        args, kwargs = deep_copy(inputs, lambda x: x.mean if isinstance(x, Moments) else x)
+        return lambda: plain(*args, **kwargs)
+
+    def nominal_seconds(self, inputs: Inputs) -> float:
+        call = self.plain_call(inputs)
+        with torch.no_grad():
+            return nominal_seconds(call)
+
+    def halves(self, inputs: Inputs, samples: int, is_stratified: bool = False) -> list[Halves]:
+        """For each output that is judged, the moments of two halves of the samples."""
+        (then, judged), counts = self.target.sampled(), (samples - samples // 2, samples // 2)
+        both = []
+        for count in counts:
+            output = self.moments(inputs, count, None, is_stratified, then or (lambda y: y))[0]
+            # Stratified samples have a mean about as close as that of three times as many.
+            both.append(judged(moments_in(output), count * (3 if is_stratified else 1)))
+        return [Halves(pair, counts) for pair in zip(*both, strict=True)]
+
+    @torch.no_grad()
     def moments(
         self,
         inputs: Inputs,
         samples: int,
         watch: Callable[[str, Any], Any] | None = None,
         is_stratified: bool = False,
+        then: Callable[[Any], Any] = lambda output: output,
     ) -> Any:
         """The output's moments, and by module path those of what `watch` makes of its output."""
         estimator, watched = self.estimator, {}
@@ -70,9 +101,11 @@ class ReferenceSampler:
 
         if self.agrees is not False and not plan.needs_loop:
             fields = {"observer": watch and observe, "is_stratified": is_stratified}
-            request = self._request(samples, then=lambda y: (y, dict(watched)), **fields)
+            request = self._request(samples, then=lambda y: (then(y), dict(watched)), **fields)
             output, plan, run = sample(estimator, inputs, request)
-            self.agrees = run is not None and (self.agrees or self._agrees(output[0], plan, inputs))
+            self.agrees = run is not None and (
+                self.agrees or self._agrees(output[0], plan, inputs, then)
+            )
             if self.agrees:
                 return output
         totals: dict[str, RunningMoments] = collections.defaultdict(RunningMoments)
@@ -81,17 +114,19 @@ class ReferenceSampler:
             while watched:
                 path, value = watched.popitem()
                 totals[path].add(value[None])
-            return output
+            return then(output)
 
         watched.clear()
         request = self._request(samples, then=add_watched, observer=observe)
         output = looped(estimator, plan, inputs, request)
         return output, {path: t.moments() for path, t in totals.items() if t.count == samples}
 
-    def _agrees(self, output: Any, plan: Plan, inputs: Inputs) -> bool:
+    def _agrees(self, output: Any, plan: Plan, inputs: Inputs, then: Callable) -> bool:
         """Whether a few samples of the loop have about the batched mean and variance."""
         batched = moments_in(output)
-        witness = moments_in(looped(self.estimator, plan, inputs, self._request(_WITNESSES)))
+        witness = moments_in(
+            looped(self.estimator, plan, inputs, self._request(_WITNESSES, then=then))
+        )
         if [y.shape for y in witness] != [y.shape for y in batched]:
             return False
         expected = spread = gap = 0.0

@@ -1,23 +1,15 @@
-"""What `vp.compare` returns, as numbers, text and a figure."""
+"""What `vp.compare` and `vp.calibrate` return, as numbers, text and a figure."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._convert.accuracy import Agreement
+from .._convert.spot_check import LIMIT
 from .._moments import Moments
 
 _SHOWN_MODULES = 24
-
-
-class Agreement(NamedTuple):
-    """How far some moments are from the sampled ones."""
-
-    std_error: float  # root mean square of log(std / sampled std), less the reference's noise
-    std_ratio: float  # geometric mean of std / sampled std
-    mean_error: float  # root mean square distance between the means, in sampled stds
-    equivalent_samples: float  # how many samples have this std error; at most those drawn
-    reference_noise: float  # the std error of the sampled reference itself
 
 
 def uncertainty_maps(ours: list[Moments], sampled: list[Moments]) -> tuple[Tensor, ...]:
@@ -121,3 +113,36 @@ class Report:
         right.invert_yaxis()
         right.set(xlabel="std error", title="Along the model")
         return figure
+
+
+class CalibrationReport(NamedTuple):
+    """What `calibrate` achieved, on rows that it did not fit to. It prints as sentences.
+
+    Attributes:
+        before, after: Each with `std_error`, `mean_error` and `equivalent_samples`, for the worst
+            output. `before` is None if the uncalibrated forward method refuses the model.
+        is_stored: False if the fit was no better, so that the model is as it was.
+        notes: Anything that limited the fit, such as time that ran out.
+    """
+
+    before: Agreement | None
+    after: Agreement
+    is_stored: bool
+    notes: tuple[str, ...] = ()
+
+    @property
+    def equivalent_samples(self) -> float:
+        """How many samples of MC dropout have the std error that the model has now."""
+        return self.after.equivalent_samples
+
+    def __repr__(self) -> str:
+        before = "refused" if self.before is None else f"{self.before.error():.3f}"
+        lines = [
+            f"Error on held-out rows: {before} before calibration and {self.after.error():.3f} "
+            f"after it. The forward method is now worth {self.equivalent_samples:.0f} samples."
+        ]
+        if not self.is_stored:
+            lines.append("The fit was no better, so the model is as it was.")
+        if self.after.error() > LIMIT:
+            lines.append("That is far from MC dropout. vp.auto finds a method that is close.")
+        return "\n".join([*lines, *self.notes])

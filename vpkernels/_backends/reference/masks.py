@@ -12,20 +12,36 @@ from torch import Tensor
 _WORD = 2**32 - 1
 
 
-def _mixed(x: Any) -> Any:
+def mixed(x: Any) -> Any:
     """A bijective hash of 32 bits, with multipliers from the Hash Function Prospector."""
     x = (x ^ (x >> 16)) * 0x21F0AAAD & _WORD
     x = (x ^ (x >> 15)) * 0x735A2D97 & _WORD
     return x ^ (x >> 15)
 
 
+def lattice_drops(size: int, samples: int, strata: int, key: Any, p: float, device: Any) -> Tensor:
+    """Masks like those of `drops`, without a loop over the samples, for a compiler.
+
+    Sample j of a group drops an element where frac(u + j a / P) < p. P is a prime of at least the
+    group's size, and u in [0, 1) and a in 1 … P − 1 are hashes of the group and the element.
+    """
+    prime = next(number for number in (2, 3, 5, 7, 11, 13, 17) if number >= strata)
+    element = mixed(torch.arange(size, device=device) & _WORD ^ key)
+    group = mixed(torch.arange(-(-samples // strata), device=device) + key & _WORD)
+    bits = mixed(element + group[:, None] & _WORD)[:, None]
+    start = (bits >> 12).float() * 2**-20
+    step = (((bits & 4095) * (prime - 1) >> 12) + 1).float() / prime
+    place = start + step * torch.arange(strata, device=device)[:, None]
+    return (place - place.floor() < p).flatten(0, 1)[:samples]
+
+
 def drops(size: int, samples: range, strata: int, key: int, p: float, device: Any) -> Tensor:
     """(samples, size), true where an element is dropped."""
     index = torch.arange(size, device=device)
-    element, found = _mixed(index & _WORD ^ key) + (index >> 32), []
+    element, found = mixed(index & _WORD ^ key) + (index >> 32), []
 
     def uniform(counter: int) -> Tensor:
-        bits = _mixed(element + _mixed(key + _mixed(counter) & _WORD) & _WORD)
+        bits = mixed(element + mixed(key + mixed(counter) & _WORD) & _WORD)
         return (bits >> 8).float() / 2**24
 
     for sample in range(samples.start - samples.start % strata, samples.stop):

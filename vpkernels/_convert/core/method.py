@@ -75,6 +75,7 @@ class Request(NamedTuple):
     observer: Observer | None = None
     keeps_graph: bool = False  # for a calibration's gradients
     is_stratified: bool = True  # False gives independent samples
+    on_samples: Callable[[range, list[Tensor]], None] | None = None  # gets them, chunk by chunk
 
 
 class Classified(NamedTuple):

@@ -8,10 +8,15 @@ from torch import Tensor
 
 from ..._options import Approx, activation_for
 
+MOST_SAMPLES = 1_000_000
+
 
 def check_samples(samples: int, least: int = 2) -> None:
-    if not isinstance(samples, int) or samples < least:
-        raise ValueError(f"samples must be an integer of at least {least}, got {samples!r}")
+    if not isinstance(samples, int) or not least <= samples <= MOST_SAMPLES:
+        raise ValueError(
+            f"samples must be an integer of at least {least} and at most {MOST_SAMPLES:,}, "
+            f"got {samples!r}"
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Options:
     max_outputs: int = 256
     samples: int = 30
     seed: int | None = None
+    check: bool = True
+    falls_back: bool = False  # on sampling, since the user has named no method
 
     def __post_init__(self) -> None:
         activation_for(None, self.approx)

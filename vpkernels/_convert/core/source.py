@@ -24,5 +24,4 @@ class Source(NamedTuple):
     parameter: float = 0.0  # p, α or σ
     mask_shape: Sequence[int] | None = None  # broadcast over the value; None: a draw per element
     words: Tensor | None = None  # vectors of the same word share a draw
-    is_shared: bool = False  # whether one draw reaches many elements
     path: str = ""  # of the module, which the run fills in

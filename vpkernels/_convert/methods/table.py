@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._compat import is_eager
 from ..core.method import Method, Request
 from .adjoint.method import Adjoint
 from .forward.channels import PerChannel
 from .forward.method import Forward
 from .sampling.method import Sampling
+from .sampling.stacked import Stacked
 
 
 class MethodEntry(NamedTuple):
@@ -24,10 +26,14 @@ def _forward(request: Request) -> Method:
     return PerChannel(request) if request.terms else Forward(request)
 
 
+def _sampling(request: Request) -> Method:
+    return Sampling(request) if is_eager() else Stacked(request)
+
+
 METHODS = {
     "forward": MethodEntry(_forward, exports=True, can_be_calibrated=True),
     "adjoint": MethodEntry(Adjoint, passes_per_output=0.5),
-    "sampling": MethodEntry(Sampling, is_sampled=True),
+    "sampling": MethodEntry(_sampling, is_sampled=True, exports=True),
 }
 
 

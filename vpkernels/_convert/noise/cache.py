@@ -29,6 +29,19 @@ def form_of(inputs: Inputs) -> tuple:
     return *kwargs, *[x if type(x) in switches else getattr(x, "ndim", 0) for x in values]
 
 
+def shapes_of(inputs: Inputs, kind: Any) -> tuple | None:
+    """A key for calls of this kind, form and size, or None unless the arguments are flat."""
+    key = [kind, *inputs[1]]
+    for x in (*inputs[0], *inputs[1].values()):
+        if isinstance(x, Tensor | Moments):
+            key.append(x.shape)
+        elif x is None or type(x) in (bool, str, int, float):
+            key.append(type(x) if type(x) in (int, float) else x)
+        else:
+            return None
+    return tuple(key)
+
+
 def tensors_in(inputs: Any) -> list[Tensor]:
     return [x.mean if isinstance(x, Moments) else x for x in leaves(inputs)]
 
@@ -50,7 +63,7 @@ class PlanCache:
         self.by_form: dict[tuple, Plan] = {}
         self.by_path: dict[tuple, Plan] = {}
         self.sizes: dict[tuple, int] = {}  # by form, of the inputs that were watched
-        self.first_traced: set[tuple] = set()  # the forms that Dynamo met before any call did
+        self.first_traced: set[tuple] = set()  # the forms for which Dynamo had to give an example
         self.pathless: set[tuple] = set()  # the forms whose plan has not been run yet
 
     def serves(self, options: Options) -> bool:

@@ -103,6 +103,7 @@ class _Observation:
             sampling_warnings=tuple(self.sampling_warnings),
             drawing=sorted({draw.path for draw in search.current.draws}),
             random_functions=found.random_functions - {None},
+            draws_in_evaluation=bool(self.evaluation.draws),
             written=found.written,
             writes_attributes=found.writes_attributes,
             changes_arguments=bool(found.changed_arguments),

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
 
     # What a call does besides computing its output.
     random_functions: Collection[Any] = ()
+    draws_in_evaluation: bool = False
     written: Collection[Tensor] = ()  # the user's tensors that it writes to
     writes_attributes: bool = False
     changes_arguments: bool = False

@@ -12,7 +12,7 @@ from ..core.source import Distribution, Source
 from ..core.value import Role, Uncertain, is_plain, like_of
 from .table import rule
 
-_BERNOULLI = Source("bernoulli mask", Distribution.BERNOULLI, is_shared=True)
+_BERNOULLI = Source("bernoulli mask", Distribution.BERNOULLI)
 
 
 def is_mask(value: Any) -> bool:

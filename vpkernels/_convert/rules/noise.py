@@ -50,8 +50,7 @@ def _dropout(name: str, mask_shape: MaskShape | None) -> None:
         if p == 0 or not method.context.scope.is_on(training if train is None else train):
             return input
         shape = mask_shape and mask_shape(input.shape)
-        is_shared = mask_shape is not None and shape != list(input.shape)
-        source = Source(name, Distribution.DROPOUT, p, shape, is_shared=is_shared)
+        source = Source(name, Distribution.DROPOUT, p, shape)
         if not alpha:
             return _drawn(method, source, input)
         return (_drawn(method, source, input - SELU_FLOOR) + SELU_FLOOR) * alpha_dropout_gain(p)
@@ -100,5 +99,5 @@ def _gaussian_noise(method: Method, layer: layers.GaussianNoise, input: Any) -> 
 def _embedding(method: Method, layer: layers.Embedding, input: Tensor) -> Any:
     if not layer.training or not layer.dropout:
         return NotImplemented
-    source = Source("word-type dropout", Distribution.DROPOUT, layer.dropout, None, input, True)
+    source = Source("word-type dropout", Distribution.DROPOUT, layer.dropout, None, input)
     return _drawn(method, source, torch.nn.Embedding.forward(layer, input))

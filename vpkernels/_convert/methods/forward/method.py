@@ -42,8 +42,6 @@ class Forward(MomentMethod):
         return self.context.value(Payload(opened, source.parameter), like)
 
     def affine(self, layer: Layer, x: Any, weight: Any, bias: Any) -> Uncertain:
-        if layer.op == "conv" and isinstance(weight, Uncertain):
-            self.context.note(Source("weight", is_shared=True))
         rho = self.rho(layer.op, weight) if isinstance(x, Uncertain) else 0.0
         return self.mapped(layer, x, weight, bias, rho=rho)
 
@@ -187,7 +185,6 @@ class Forward(MomentMethod):
 
     def recurrent(self, stack: Stack, x: Packed) -> Result:
         if any(isinstance(weight, Uncertain) for group in stack.weights for weight in group):
-            self.context.note(Source("weight", is_shared=True))
             return super().recurrent(stack, x)
         groups = [[self.open(weight) for weight in group] for group in stack.weights]
 

@@ -90,6 +90,7 @@ class Sampling(Method):
         options = request.options
         self.samples = options.samples
         self.batch_dim = options.batch_dim if request.is_covariance else None
+        self.on_samples = request.on_samples
         self.generators = None if options.seed is None else Generators(options.seed)
         self.tape, self.autocast = Tape(), _autocast_state()
         self.group = group_size(self.samples) if request.is_stratified else 1
@@ -130,11 +131,17 @@ class Sampling(Method):
         batched: Batched,
         inputs: Sequence[Slot],
         firsts: Sequence[Tensor],
-        is_kept: bool = False,
+        func: Any = None,
     ) -> list:
         if _autocast_state() != self.autocast:
             raise Unbatchable("the model switches autocast itself")
-        slots = self.tape.record(batched, inputs, firsts, is_kept)
+        if self.on_samples is not None:  # the model may have switched gradients off for this step
+            batched = torch.set_grad_enabled(torch.is_grad_enabled())(batched)
+        # The model may branch on the shape of what masks and indices select, unseen by any output.
+        tensors = *firsts, *[slot.first for slot in inputs]
+        is_selecting = not all(x.is_floating_point() for x in tensors)
+        is_selecting |= "unique" in getattr(func, "__name__", "")
+        slots = self.tape.record(batched, inputs, firsts, is_selecting)
         return [self.context.value(slot, slot.first) for slot in slots]
 
     def fallback(self, call: Call, reason: str = "") -> Any:
@@ -163,12 +170,8 @@ class Sampling(Method):
                 batched = lambda samples, x: function(x)  # noqa: E731
             elif _treats_rows_alone(call, operands):
                 batched = _folded(function)
-        # The model may branch on the shape of what masks and indices select, unseen by any output.
-        is_selecting = "unique" in getattr(call.func, "__name__", "") or not all(
-            x.is_floating_point() for x in (*leaves(result), *[slot.first for slot in inputs])
-        )
         batched = self._seeded(batched) if call.draws else batched
-        values = iter(self._record(batched, inputs, leaves(result), is_selecting))
+        values = iter(self._record(batched, inputs, leaves(result), call.func))
         return map_leaves(lambda _: next(values), result)
 
     def move(self, move: Callable[..., Any], *operands: Any) -> Any:
@@ -187,12 +190,20 @@ class Sampling(Method):
         """Dropout: the other kinds are the model's own random calls."""
         if source.mask_shape is not None:
             return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
-        key, p = next_key(self.generators), source.parameter
+        return self._dropped(x, source.parameter)
+
+    def _dropped(self, x: Any, p: float) -> Uncertain:
+        key = next_key(self.generators)
         cell, inputs = (self._hold(x), []) if is_plain(x) else ([], [self._slot(x)])
 
         def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
-            values = stacked[0] if stacked else cell[0].detach()[None]
-            return [sampled_dropout(values, samples, self.group, key, p)]
+            values = stacked[0] if stacked else cell[0][None]
+            if values.requires_grad and torch.is_grad_enabled():  # the kernel has no backward pass
+                return [
+                    values
+                    * sampled_dropout(torch.ones_like(values[:1]), samples, self.group, key, p)
+                ]
+            return [sampled_dropout(values.detach(), samples, self.group, key, p)]
 
         (first,) = batched(range(1), *[slot.first[None] for slot in inputs])
         return self._record(batched, inputs, [first[0]])[0]
@@ -219,9 +230,19 @@ class Sampling(Method):
         out, h, c = self._record(seeded, inputs, firsts)
         return out, h, c
 
+    def _hand_over(self, outputs: list[Any], take: Callable[[range, list[Tensor]], None]) -> None:
+        slots = [self._slot(y) for y in outputs]
+        take(range(1), [slot.first[None] for slot in slots])
+        for samples, chunk in self.tape.replay([slot.index for slot in slots], self.samples):
+            take(samples, chunk)
+
     def finish(self, output: Any) -> Any:
         if moments_in(output):
             raise Unbatchable("the model returns Moments of its own")
+        if self.on_samples is not None:
+            return self._hand_over(
+                [y for y in leaves(output) if y.is_floating_point()], self.on_samples
+            )
         slots = [
             self._slot(y)
             for y in leaves(output)
@@ -230,7 +251,7 @@ class Sampling(Method):
         totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in slots]
         for total, slot in zip(totals, slots, strict=True):
             total.add(slot.first[None])
-        for chunk in self.tape.replay([slot.index for slot in slots], self.samples):
+        for _, chunk in self.tape.replay([slot.index for slot in slots], self.samples):
             for total, values in zip(totals, chunk, strict=True):
                 total.add(values)
         results = iter(totals)

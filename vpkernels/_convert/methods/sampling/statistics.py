@@ -14,11 +14,11 @@ _LARGEST_GROUP = 16
 
 def group_size(samples: int) -> int:
     """Groups count alike, so the last one should be about as large as the others."""
-    sizes = range(min(_LARGEST_GROUP, (samples + 1) // 2), 0, -1)
-    return next(size for size in sizes if -samples % size <= size // 4)
+    sizes = range(1, min(_LARGEST_GROUP, (samples + 1) // 2) + 1)
+    return max([size for size in sizes if -samples % size <= size // 4])
 
 
-def _difference(a: Tensor, b: Tensor) -> Tensor:
+def difference(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a == b, 0, a - b)  # a masked −∞ stays so
 
 
@@ -50,18 +50,18 @@ class RunningMoments:
             self.dtype, self.mean = samples.dtype, wide[0].clone()
             self.squares = self.squares_of(torch.zeros_like(mean)[None])
         if count > 1:  # about the first, so that equal samples have no spread at all
-            gaps = _difference(wide, wide[0])
+            gaps = difference(wide, wide[0])
             shift = gaps.mean(0)
             self.squares += self.squares_of(gaps.sub_(shift))
             mean = wide[0] + shift
-        step, total = _difference(mean, self.mean), self.count + count
+        step, total = difference(mean, self.mean), self.count + count
         self.squares.add_(self.squares_of(step[None]), alpha=self.count * count / total)
         self.mean.add_(step, alpha=count / total)
         self.count = total
 
     def moments(self) -> Moments:
         var = self.squares / (self.count - 1)
-        return Moments(self.mean.to(self.dtype), var.to(var_dtype(self.dtype)))
+        return Moments(self.mean.to(self.dtype, copy=True), var.to(var_dtype(self.dtype)))
 
 
 class GroupedMoments:
@@ -90,7 +90,7 @@ class GroupedMoments:
                 self.group = RunningMoments(self.batch_dim)
 
     def _add_groups(self, groups: Tensor) -> None:
-        gaps = _difference(groups, groups[:, :1])
+        gaps = difference(groups, groups[:, :1])
         shift = gaps.mean(1, keepdim=True)
         self.within = (
             self.within + self.means.squares_of(gaps.sub_(shift).flatten(0, 1)) / self.size

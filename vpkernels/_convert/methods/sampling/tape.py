@@ -62,7 +62,7 @@ class Tape:
             self.largest_bytes, self.device = size, firsts[0].device.type
         return outputs
 
-    def replay(self, wanted: list[int], samples: int) -> Iterator[list[Tensor]]:
+    def replay(self, wanted: list[int], samples: int) -> Iterator[tuple[range, list[Tensor]]]:
         """The wanted slots for all but the first sample, in even chunks that fit the memory."""
         play, start = self._player(wanted), 1
         budget = _CHUNK_BYTES.get(self.device, _ACCELERATOR_CHUNK_BYTES)
@@ -77,7 +77,7 @@ class Tape:
                     raise
                 most = count // 2
                 continue
-            yield values
+            yield range(start, start + count), values
             del values
             start += count
 
