@@ -209,9 +209,26 @@ class Sampling(Method):
         return self._record(batched, inputs, [first[0]])[0]
 
     def recurrent(self, stack: Stack, x: Packed) -> Result:
-        """The samples of a sequence become neighbours in the batch, which keeps it sorted."""
+        """Layer by layer, so that those before the first noise run once."""
         if any(isinstance(weight, Uncertain) for group in stack.weights for weight in group):
             return super().recurrent(stack, x)
+        data, last_h, last_c = x.data, [], []
+        for first in range(0, len(stack.weights), stack.directions):
+            own = slice(first, first + stack.directions)
+            data = self._dropped(data, stack.dropout) if first and stack.dropout else data
+            h, c = [None if state is None else state[own] for state in (x.h, x.c)]
+            layer = stack._replace(weights=stack.weights[own], dropout=0.0)
+            data, h, c = self._recurrent_layer(layer, x._replace(data=data, h=h, c=c))
+            last_h.append(h)
+            last_c.append(c)
+        h, c = [self.move(lambda *parts: torch.cat(parts), *last) for last in (last_h, last_c)]
+        return data, h, c
+
+    def _recurrent_layer(self, stack: Stack, x: Packed) -> Result:
+        """The samples of a sequence become neighbours in the batch, which keeps it sorted."""
+        is_tied = stack.input_dropout or stack.recurrent_dropout
+        if not (is_tied or any(isinstance(value, Uncertain) for value in (x.data, x.h, x.c))):
+            return certain_stack(stack, x, training=False)
         present = [value for value in (x.data, x.h, x.c) if value is not None]
         inputs, batch, sizes = [self._slot(value) for value in present], x.batch, x.batch_sizes
 
@@ -220,8 +237,7 @@ class Sampling(Method):
             h, c, *_ = *[s.movedim(0, 2).flatten(1, 2) for s in state], None, None
             rows = data.transpose(0, 1).flatten(0, 1)
             wide = Packed(rows, batch * count, None if sizes is None else sizes * count, h, c)
-            is_tied = stack.input_dropout or stack.recurrent_dropout
-            out, *last = sample_stack(stack, wide) if is_tied else certain_stack(stack, wide, True)
+            out, *last = sample_stack(stack, wide) if is_tied else certain_stack(stack, wide, False)
             last = [s.unflatten(1, (batch, count)).movedim(2, 0) for s in last]
             return [out.unflatten(0, (data.shape[1], count)).transpose(0, 1), *last]
 
