@@ -47,7 +47,7 @@ def test_the_default_keeps_one_pass_where_it_is_close():
     ("make", "why"),
     [
         (cancelling, "far from MC dropout"),
-        (lambda: Forward(lambda s, x: s.head(x).sin(), head=exact()), "refuses .*torch.sin"),
+        (lambda: Forward(lambda s, x: s.head(x).sin(), head=exact()), "refuses .*Tensor.sin"),
         (lambda: torch.jit.script(exact()), "refuses .*TorchScript"),
     ],
 )
@@ -113,10 +113,14 @@ def test_another_size_is_checked_again():
 @pytest.mark.parametrize("change", ["weights", "rate"])
 def test_a_calibration_that_goes_stale_is_found(change, monkeypatch):
     monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 100)
-    net, x = cancelling(0.5), torch.randn(320, 8)
-    net.share = nn.Parameter(net.share)
-    net.function = lambda s, x: (h := s.head(x)) - s.share * h.clone() + F.dropout(x[:, :4], s.p)
-    net.p = 0.001
+
+    def forward(s, x):  # a gain fits the cancellation only while the two terms keep their shares
+        h = s.head(x)
+        return (h - s.share * h.clone() + s.other(x)) @ s.mix
+
+    members = {"head": exact(), "other": exact(), "mix": torch.eye(4)}
+    net, x = Forward(forward, share=nn.Parameter(torch.tensor(0.5)), **members), torch.randn(320, 8)
+    net.other[1].weight.data *= 0.01
     model = vp.convert(net)
     vp.calibrate(model, x.split(64), per="channel", seed=0, progress=False)
     model(x[:32])
@@ -125,7 +129,8 @@ def test_a_calibration_that_goes_stale_is_found(change, monkeypatch):
         with torch.no_grad():
             net.share.fill_(0.9)
     else:
-        net.p = 0.5
+        net.head[0].p = 0.0
+        net.other[0].p = 0.5
     assert std_error(model(x[:64]), mc_dropout(net, x[:64])) < 0.22
     assert model.method == "sampling"
 

@@ -35,7 +35,7 @@ class Agreement(NamedTuple):
     margins: tuple[float, float] = (0.0, 0.0)  # the standard errors of the two errors' squares
 
     def error(self, standard_errors: float = 0.0) -> float:
-        """The larger of the two errors, moved by so many standard errors. NaN counts as infinite."""
+        """The larger of the two errors, moved by so many standard errors. NaN is infinite."""
         errors = zip((self.std_error, self.mean_error), self.margins, strict=True)
         squares = [error**2 + standard_errors * margin for error, margin in errors]
         return max(*squares, 0.0) ** 0.5 if all(map(math.isfinite, squares)) else math.inf

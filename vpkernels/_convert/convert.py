@@ -40,8 +40,8 @@ def convert(
         rho: The ρ of every site that `calibrate` has not fitted; by default 0.
         approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
         method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
-            value. "sampling" is MC dropout itself, batched, and takes any model. A named method always
-            runs, and warns if it is far off.
+            value. "sampling" is MC dropout itself, batched, and takes any model. A named method
+            always runs, and warns if it is far off.
         check: False skips the spot check.
         weight_var: Posterior variances of linear and convolution parameters, by parameter name.
         training: Module paths to run as in training (True) or evaluation, where that is unclear.
@@ -54,7 +54,8 @@ def convert(
     """
     net = unwrapped(net)
     options = make_options(
-        checked_weight_var(net, weight_var), training, noise, method="forward" if method is None else method,
+        checked_weight_var(net, weight_var), training, noise,
+        method="forward" if method is None else method,
         check=bool(check), falls_back=method is None and rho is None, approx=approx,
         outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
     )  # fmt: skip

@@ -65,9 +65,9 @@ def _after_loading(model: "Converted", incompatible_keys: Any) -> None:
 class Converted(Switchable):
     """Called like the model, it returns the same, with Moments for each floating-point tensor.
 
-    `method` is the method that runs, and `report` says why. `method`, `approx`, `samples` and `seed`
-    can be set. It ignores `train()` and `eval()`. `.to()` and `load_state_dict` act on the shared
-    parameters.
+    `method` is the method that runs, and `report` says why. `method`, `approx`, `samples` and
+    `seed` can be set. It ignores `train()` and `eval()`. `.to()` and `load_state_dict` act on the
+    shared parameters.
     """
 
     _is_converted = True
@@ -88,7 +88,7 @@ class Converted(Switchable):
 
     @property
     def report(self) -> Choice | Verdict | None:
-        """What `vp.auto` found while that holds, or else the spot check's verdict, once it has one."""
+        """What `vp.auto` found, while that holds. Otherwise the spot check's verdict, or None."""
         verdict = self._current_check().verdict
         is_confirmed = self._choice is not None and (verdict is None or verdict.is_close)
         return self._choice if is_confirmed and self._fitted_to == self._fingerprint() else verdict
@@ -168,7 +168,7 @@ class Converted(Switchable):
     # Calls
 
     def _request(self, options: Options | None = None, **fields: Any) -> Request:
-        """The request for a call with this model's calibration, by default by the running method."""
+        """A request with this model's calibration, by default for the running method."""
         table: Any = self._modules["rho"]
         rhos = table.tensors if torch.cuda.is_initialized() else table.numbers
         return Request(options or self._check.running, rhos, table.terms, **fields)
@@ -228,9 +228,8 @@ class Converted(Switchable):
 
     def _estimate(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         inputs = args, kwargs
-        return self._checked(MOMENTS, inputs, lambda request: self._run_and_warn(inputs, request))[
-            0
-        ]
+        found = self._checked(MOMENTS, inputs, lambda request: self._run_and_warn(inputs, request))
+        return found.output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._propagation_on:

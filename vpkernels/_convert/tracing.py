@@ -113,6 +113,11 @@ def traced_call(model: Any, inputs: Inputs) -> Any:
 def _refresh(model: int) -> None:
     models[model]._refresh()
     models[model]._current_check()
+    mend_dynamo_matmul()
+    # After a graph break the mode is entered from eager code. Compiling it as a frame of its own
+    # would specialise it on each torch function in turn.
+    for function in (Run.__torch_function__, Run.call):
+        never_compile(function)
 
 
 @torch.compiler.assume_constant_result
@@ -128,7 +133,7 @@ def _needs_example(model: int, form: tuple) -> bool:
 
 @torch.compiler.assume_constant_result
 def _try_example(model: int, skeleton: Any, *tensors: Tensor) -> str:
-    """Makes one eager call. Returns a refusal's message, which Dynamo would take for its own fault."""
+    """Makes one eager call. A refusal is returned, since Dynamo would take it for its own fault."""
     given = iter(tensors)
 
     def filled(x: Any) -> Any:
@@ -149,11 +154,6 @@ def _try_example(model: int, skeleton: Any, *tensors: Tensor) -> str:
 def _follow_plan(model: int, form: tuple, has_flat_inputs: bool) -> str | None:
     estimator, method = models[model]._estimator, models[model]._current_check().running.method
     estimator.copy.follow(plan := estimator.plans.by_form[form])
-    mend_dynamo_matmul()
-    # After a graph break the mode is entered from eager code. Compiling it as a frame of its own
-    # would specialise it on each torch function in turn.
-    for function in (Run.__torch_function__, Run.call):
-        never_compile(function)
     entry = method_entry(method)
     if refusal := plan.state_refusal or (
         not entry.is_sampled and (estimator.refusal or plan.one_pass_refusal)
@@ -162,7 +162,7 @@ def _follow_plan(model: int, form: tuple, has_flat_inputs: bool) -> str | None:
     if not entry.exports:
         return f"the {method} method cannot be exported; use the forward method or sampling"
     if entry.is_sampled and (plan.needs_loop or estimator.why_looped):
-        return "the model is sampled by a loop, since it has data-dependent Python, and cannot be exported"
+        return "the model has data-dependent Python, so a loop samples it, which cannot be exported"
     if plan.written or (plan.changes_arguments and not has_flat_inputs):
         return (
             "the model writes to its own tensors or to an object that it is given, which only "

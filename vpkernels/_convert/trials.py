@@ -1,4 +1,4 @@
-"""The two kinds of call, `model(x)` and `model.classify(x)`, in the form in which they are judged."""
+"""The results of `model(x)` and of `model.classify(x)`, in the form in which they are judged."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -78,5 +78,5 @@ class Target(NamedTuple):
                 yield [Halves(pair, (count // 2,) * 2) for pair in zip(*both, strict=True)]
 
 
-MOMENTS = Target()
+MOMENTS: Target = Target()
 """The outputs' moments, as `model(x)` returns them."""

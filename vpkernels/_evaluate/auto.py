@@ -91,7 +91,7 @@ class Search:
         self.tried[name] = candidate, model, max(found.error(SURENESS), elsewhere / 2)
 
     def _sampling(self, tolerance: float) -> tuple[Candidate, Converted]:
-        """Sampling is unbiased, so two runs of it show its error, however many samples they take."""
+        """Sampling is unbiased, so two runs of it show its error, for any number of samples."""
         seeds = None if self.options.seed is None else Generators(self.options.seed + 1)
         model = self._converted(method="sampling")
 
@@ -235,7 +235,8 @@ def auto(
     It tries the forward method, its calibrations and the adjoint method. Sampling, with as many
     samples as it takes, is the last resort. The result's `report` says how each of them did. A
     candidate must be within the tolerance for every output, allowing for how little was measured,
-    and within twice the tolerance on disturbed rows. Under torch.distributed each rank chooses alone.
+    and within twice the tolerance on disturbed rows. Under torch.distributed each rank chooses
+    alone.
 
     Args:
         net: The trained model, which is left as it is.

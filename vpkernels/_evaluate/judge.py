@@ -44,9 +44,9 @@ class Judge:
             )
         if min(self._values()) < LEAST_VALUES:
             raise ValueError(
-                f"too few rows: a fifth of them is held out, which gives {min(self._values())} values "
-                f"of an output, and at least {LEAST_VALUES} are needed. Pass more batches, or a few "
-                "hundred rows for an error that is measured well"
+                "too few rows: a fifth of them is held out, which gives "
+                f"{min(self._values())} values of an output, and at least {LEAST_VALUES} are "
+                "needed. Pass more batches; a few hundred rows measure an error well"
             )
         axis = reference.estimator.options.batch_dim
         rows = [y.mean.movedim(axis, 0) for y in self.held[0].sampled if y.mean.dim() > 1]
@@ -71,7 +71,7 @@ class Judge:
     def _add_disturbed(
         self, reference: ReferenceSampler, name: str, inputs: Inputs, samples: int
     ) -> None:
-        """A model that cannot take this kind of disturbance is spared it, and the report says so."""
+        """A model that cannot take this disturbance is spared it, and the report says so."""
         try:
             example = Example(inputs, reference.halves(inputs, samples))
             reason = None if _is_finite(example) else "its outputs are not finite"
@@ -87,7 +87,7 @@ class Judge:
     def measure(
         self, outputs: Callable[[Inputs], list[Moments]], is_brief: bool = False
     ) -> tuple[Agreement, float]:
-        """A candidate's worst output on the held-out rows, and its worst error on disturbed ones."""
+        """A candidate's worst output on held-out rows, and its worst error on disturbed ones."""
         found = worst(evidence_of(outputs, self.held[: 1 if is_brief else None]), SURENESS)
         others = [] if is_brief else self.disturbed.values()
         errors = [worst(evidence_of(outputs, [example])).error() for example in others]

@@ -1,4 +1,4 @@
-"""How long a call takes: by the clock, and by a count of its work that no machine's load changes."""
+"""How long a call takes: by the clock, and by a count of its work, which load does not change."""
 
 import time
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def seconds_of(call: Callable[[], Any]) -> float:
 
 
 def nominal_seconds(call: Callable[[], Any]) -> float:
-    """What the call would take on a modest machine. Budgets are planned by this, not by the clock."""
+    """What the call would take on a modest machine. Budgets are planned by this figure."""
     total = 1e-4
 
     def count(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
