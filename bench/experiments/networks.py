@@ -190,3 +190,17 @@ class TwoOutputs(nn.Module):
     def forward(self, images):
         features = self.body(images)
         return self.head(features.relu()), features
+
+
+class SmallMLP(nn.Module):
+    """64-128-128-10, written out as most models are, and not as a Sequential."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 128), nn.Linear(128, 128)
+        self.head, self.dropout = nn.Linear(128, 10), nn.Dropout(0.3)
+
+    def forward(self, x):
+        x = self.dropout(torch.relu(self.first(x)))
+        x = self.dropout(torch.relu(self.second(x)))
+        return self.head(x)
