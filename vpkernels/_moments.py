@@ -9,6 +9,16 @@ from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
 
+_MOVES = {
+    "reshape",
+    "flatten",
+    "unflatten",
+    "transpose",
+    "permute",
+    "movedim",
+    "squeeze",
+    "unsqueeze",
+}
 _HALVES = (torch.float16, torch.bfloat16)
 # For each name under which torch passes on an operator: our method if Moments is its first
 # argument, and if it is its second.
@@ -55,13 +65,26 @@ def check_pair(mean: Tensor, var: Tensor) -> None:
         raise ValueError(f"mean is on {mean.device} but var is on {var.device}")
 
 
+def _move(name: str) -> Callable[..., "Moments"]:
+    """A method of Moments that calls the tensors' method of this name."""
+
+    def move(self: "Moments", *args: Any, **kwargs: Any) -> "Moments":
+        return self.rearrange(lambda t: getattr(t, name)(*args, **kwargs))
+
+    move.__doc__ = f"`Tensor.{name}` of the mean and of the variance."
+    return move
+
+
 @dataclass(frozen=True, eq=False)
 class Moments:
     """A `mean` and a `var` of one shape. It unpacks as the two, but is not a tuple.
 
     `+`, `-` and `*` take their operands as independent, unless both are the same object.
-    A plain tensor or number is a certain value. It has `.std`, `.shape`, `.to_distribution()`, and
-    `.rearrange(f)`, which applies to both tensors a function that only moves data.
+    A plain tensor or number is a certain value.
+
+    It is indexed and reshaped as a tensor is, as in `out[:, -1]` or `out.flatten(1)`. A bare
+    `out[0]` or `out[1]` raises, since it could mean a field. `.rearrange(f)` applies any other
+    function that only moves data. It also has `.std`, `.shape` and `.to_distribution()`.
     """
 
     mean: Tensor
@@ -75,10 +98,45 @@ class Moments:
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.mean, self.var))
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(
-            "Moments cannot be indexed: use .mean and .var, or .rearrange(lambda t: t[index])"
-        )
+    def __getitem__(self, index: Any) -> "Moments":
+        if type(index) is int and index in (0, 1):
+            raise TypeError(
+                f"Moments[{index}] could mean a field or a row. Write "
+                f".{('mean', 'var')[index]} for the field, or [{index}, ...] for the row"
+            )
+        return Moments(self.mean[index], self.var[index])
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = ""
+        if not name.startswith("_") and hasattr(Tensor, name):
+            advice = (
+                ", which is a tensor's. Use vp.functional or a vp.nn layer for arithmetic, "
+                ".rearrange(function) to move data, or .mean for the prediction alone"
+            )
+        raise AttributeError(f"Moments has no attribute {name!r}{advice}")
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.mean.dim()
+
+    @property
+    def ndim(self) -> int:
+        return self.mean.dim()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.mean.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    reshape, flatten, unflatten = _move("reshape"), _move("flatten"), _move("unflatten")
+    transpose, permute, movedim = _move("transpose"), _move("permute"), _move("movedim")
+    squeeze, unsqueeze, contiguous = _move("squeeze"), _move("unsqueeze"), _move("contiguous")
+    view = reshape  # the two tensors need not have the strides that training's one has
 
     @property
     def std(self) -> Tensor:
@@ -140,8 +198,10 @@ class Moments:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        """torch.compile sends arithmetic with a tensor this way. Nothing else is for Moments."""
+        """Takes `torch.flatten` and its kind, and the arithmetic that torch.compile sends here."""
         name = getattr(func, "__name__", "")
+        if name in _MOVES and args and isinstance(args[0], Moments):
+            return getattr(args[0], name)(*args[1:], **(kwargs or {}))
         if name not in _OPERATORS or kwargs or len(args) != 2:
             raise TypeError(
                 f"torch's {name} cannot take Moments: use vp.nn or vp.functional, run the model "
