@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._higher_order_ops.scan import scan
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode
 
-__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree", "scan"]
 
 
 def is_transformed() -> bool:
@@ -223,6 +224,19 @@ def never_compile(function: Callable[..., Any]) -> None:
 def is_exporting() -> bool:
     """Traced by torch 2.11, the function itself is always true."""
     return torch.compiler.is_exporting()
+
+
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether torch has real kernels for it there. Its fallback on a CPU is far too slow to try."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    is_built = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return is_built and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def is_surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every input of the graph. It adds no guard."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,17 +7,22 @@ from torch import Tensor
 
 from .._backends.reference import activations as reference
 from .._moments import Pair
-from .._options import CUBATURE, Activation
+from .._options import CUBATURE, IDENTITY, RELU, Activation
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, load
+from .dispatch import choose, is_direct, is_left_to_the_compiler, load
 
 
 def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
+    if activation.function == IDENTITY:
+        return mean, var
     name = "reference" if activation.approx == CUBATURE else choose(mean)
-    if name == "reference":
+    if name == "reference" or (activation.function == RELU and is_left_to_the_compiler()):
         return reference.activate(mean, var, activation)
     if is_direct(mean, var):
         return load(name).activate(mean, var, activation)
+    if mean.dim() > 3 and is_left_to_the_compiler():  # which keeps images channels-last
+        out = activation_op(mean.movedim(1, -1), var.movedim(1, -1), *activation, name)
+        return out[0].movedim(-1, 1).contiguous(), out[1].movedim(-1, 1).contiguous()
     return activation_op(mean, var, *activation, name)
 
 

@@ -17,7 +17,7 @@ from .._backends.backend import Backend
 from .._backends.problems import ActivationProblem
 from .._backends.race import RacingBackend
 from .._backends.trials import Trial
-from .._compat import checkpoint_frame, has_dispatch_mode, is_transformed
+from .._compat import checkpoint_frame, has_dispatch_mode, is_exporting, is_transformed
 from .._options import EXACT, RELU, Activation
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -129,7 +129,9 @@ def choose(like: Tensor) -> str:
     device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else like.device.type
     if forced is None:
         name = automatic(device)
-        return "reference" if like.dtype not in _FUSED_DTYPES or is_transformed() else name
+        is_exported = torch.compiler.is_compiling() and is_exporting()  # so it holds no op of ours
+        is_plain = like.dtype not in _FUSED_DTYPES or is_transformed() or is_exported
+        return "reference" if is_plain else name
     if not torch.compiler.is_compiling():
         _keep_for_recomputation(forced)
     if forced == "reference":
@@ -145,6 +147,11 @@ def choose(like: Tensor) -> str:
             f"the {forced} backend cannot run under torch.func, tracing or ONNX export"
         )
     return forced
+
+
+def is_left_to_the_compiler() -> bool:
+    """Whether plain formulas may stand in for an op, for a compiler to fuse and lay out."""
+    return torch.compiler.is_compiling() and _choice.forced is None
 
 
 def _make(name: str) -> Backend:

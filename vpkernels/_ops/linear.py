@@ -12,7 +12,7 @@ from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Activation
 from .activation import activate, activation_backward
 from .affine_backward import affine_backward
 from .autograd import gradients_of
-from .dispatch import choose, is_direct, load, records_gradients
+from .dispatch import choose, is_direct, is_left_to_the_compiler, load, records_gradients
 from .rho import kernel_rho, rho_tensor
 
 
@@ -31,6 +31,8 @@ def linear(
     name = choose(mean)
     if name == "reference":
         return reference.linear(*tensors, rho, dropout, activation)
+    if is_left_to_the_compiler() and reference.is_tiny(mean, weight):
+        return activate(*reference.linear(*tensors, rho, dropout, NO_ACTIVATION), activation)
     if activation.approx == CUBATURE:
         pair = linear(*tensors, rho, dropout, NO_ACTIVATION)
         return activate(*pair, activation)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._backends.lstm_backward import lstm_backward
 from .._backends.reference import recurrent as reference
 from .._backends.reference.recurrent import Layer, State
-from .._compat import autograd_inside_op
+from .._compat import autograd_inside_op, is_exporting, is_surely
 from .._moments import Pair
 from .._options import CUBATURE, LSTM
 from .activation import activation_op
@@ -29,6 +29,13 @@ def run_layer(
 ) -> tuple[Pair, State]:
     """`mean` is (rows, inputs), step after step. Without `batch_sizes` every step is full."""
     name = "reference" if layer.approx == CUBATURE else choose(mean)
+    is_exported = name == "reference" and torch.compiler.is_compiling() and is_exporting()
+    if (
+        is_exported
+        and batch_sizes is None
+        and not is_surely(mean.shape[0] == state.h_mean.shape[0])
+    ):
+        return reference.scan_layer(layer, mean, var, state)
     if name == "reference" or mean.shape[0] == 0:
         return reference.run_layer(layer, mean, var, _sizes(batch_sizes, mean, state), state)
     are_numbers = isinstance(layer.rho, float) and isinstance(layer.projection_rho, float)

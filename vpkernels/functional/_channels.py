@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
-from .._backends.reference.affine import std_of, without_autocast
+from .._backends.reference.affine import small_linear, std_of, without_autocast
 from .._compat import is_transformed
 from .._moments import Moments, widen
 from .._ops.dispatch import choose, is_direct, load
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
     def on_channels(self, matrix: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.axis == -1:
-            return F.linear(values, matrix, bias)
+            return small_linear(values, matrix, bias)
         assert self.axis is not None
         if (last := values.movedim(self.axis, -1)).is_contiguous():  # the layout stays as it is
             return F.linear(last, matrix, bias).movedim(-1, self.axis)

@@ -14,7 +14,7 @@ from .._backends.reference.activations import poison
 from .._backends.reference.affine import Rho, bounded
 from .._backends.reference.pooling import PADDING, gather_taps, larger
 from .._moments import Moments, Pair, widen
-from .._ops.dispatch import choose, is_direct, load
+from .._ops.dispatch import choose, is_direct, is_left_to_the_compiler, load
 from .._ops.max_pool import max_pool
 from .._options import TAYLOR, Approx, activation_for
 from ._affine import Sizes
@@ -69,7 +69,8 @@ def _fold_windows(
     mean, var = pair(x)
     is_taylor = activation_for(None, approx).approx == TAYLOR
     is_sliced = all(axis[3] for axis in axes) and math.prod([axis[2] for axis in axes]) <= 27
-    if is_sliced and not (fold or is_taylor) and choose(mean) == "reference":
+    is_plain = choose(mean) == "reference" or is_left_to_the_compiler()
+    if is_sliced and is_plain and not (fold or is_taylor):
         return _fold_slices(mean, var, axes)
     sizes = [axis[1] for axis in axes]
     name = "reference" if fold or is_taylor or not is_direct(mean, var) else choose(mean)

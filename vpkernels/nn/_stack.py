@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.reference.affine import Rho
+from .._compat import is_exporting
 from .._moments import Moments
 from .._options import GATE_COUNTS, GRU, LSTM, RNN_RELU, RNN_TANH, Approx
 from ..functional._recurrent import Weights, rearranged, recurrent_layer
@@ -165,7 +166,7 @@ def sample_stack(stack: Stack, x: Packed) -> Result:
 
 def certain_stack(stack: Stack, x: Packed, training: bool) -> Result:
     """Plain tensors in and out, with at most torch's own dropout between layers."""
-    if torch.compiler.is_compiling() and not (training and stack.dropout):
+    if torch.compiler.is_compiling() and not (is_exporting() or (training and stack.dropout)):
         out, h, c = propagate_stack(stack._replace(dropout=0.0), x, lambda _: 0.0, "taylor")
         return out.mean, h.mean, c.mean  # torch's kernel would be unrolled
     _, w_hh, b_ih, _, _ = stack.weights[0]

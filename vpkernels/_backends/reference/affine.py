@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import is_any_autocast_enabled
-from ..._moments import Pair, root, widen, zero_var
+from ..._compat import is_any_autocast_enabled, is_surely
+from ..._moments import Pair, root, var_dtype, widen, zero_var
 from ..._options import Activation
 from .activations import activate
+
+_TINY_PRODUCT = 1 << 17  # multiplications
 
 Rho = float | Tensor
 Contraction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -111,6 +113,21 @@ def contract(
     return Planes(centre, independent, spread)
 
 
+def is_tiny(x: Tensor, weight: Tensor) -> bool:
+    """Whether a linear layer is known to take less time than a call of a library's product."""
+    return is_surely(x.numel() * weight.shape[0] <= _TINY_PRODUCT)
+
+
+def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. A tiny one is spelled out for a compiler, which fuses it with its neighbours."""
+    is_compiled = torch.compiler.is_compiling() and not torch.onnx.is_in_onnx_export()
+    is_wide = x.dtype == weight.dtype == var_dtype(x.dtype) and not is_autocast(x)
+    if not (is_compiled and is_wide and is_tiny(x, weight)):
+        return F.linear(x, weight, bias)
+    out = (x.unsqueeze(-2) * weight).sum(-1)
+    return out if bias is None else out + bias
+
+
 def planes(
     mean: Tensor,
     var: Tensor | None,
@@ -125,7 +142,7 @@ def planes(
         var = checked_variance(var)
     if dropout > 0:
         var = dropout_var(mean, var, dropout)
-    return contract(F.linear, mean, var, weight, bias, rho, weight_var, bias_var)
+    return contract(small_linear, mean, var, weight, bias, rho, weight_var, bias_var)
 
 
 def linear(

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 _TAIL_CAP = 12.0
+# From bench/studies/fit_normal_tail.py.
+_MILLS = (
+    *(0.249647, 0.255323155, 0.20172369, 0.306594105),
+    *(-0.0140241495, 0.230815538, 0.0925580864, -0.069323769),
+)
 # (weight in σ, weight in σ², centre, variance), from bench/studies/fit_sigmoid_mixture.py.
 MIXTURE = (
     (0.0825784331, 1.17569203e-05, 0.0, 9.30133965),
@@ -26,6 +31,14 @@ def normal_pdf(z: Tensor) -> Tensor:
     return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
+def _mills_ratio(a: Tensor) -> Tensor:
+    """Φ(−a) / φ(a) by the kernels' polynomial. Compiled, erfc takes several times as long."""
+    t, total = 1 / (1 + 0.25 * a), _MILLS[-1]
+    for coefficient in _MILLS[-2::-1]:
+        total = coefficient + t * total  # type: ignore[assignment]
+    return t * total
+
+
 def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """a = distance / std, Q = Φ(−a) and g = φ(a) − a Q. Beyond the cap Q and g are 0."""
     if torch.onnx.is_in_onnx_export():  # it runs op by op, and has no gradients to guard
@@ -34,6 +47,8 @@ def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return a, mass, torch.relu(normal_pdf(a) - a * mass - 1.1e-7)  # 0 at the cap
     beyond = distance >= _TAIL_CAP * std
     a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
-    mass = normal_cdf(-a)
-    excess = (normal_pdf(a) - a * mass).clamp_min(0)
+    density = normal_pdf(a)
+    is_compiled = torch.compiler.is_compiling() and a.dtype == torch.float32
+    mass = density * _mills_ratio(a) if is_compiled else normal_cdf(-a)
+    excess = (density - a * mass).clamp_min(0)
     return a, torch.where(beyond, 0.0, mass), torch.where(beyond, 0.0, excess)

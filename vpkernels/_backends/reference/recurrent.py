@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat import pytree, scan
 from ..._moments import Pair, product, widen
 from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
 from .activations import activate
@@ -88,10 +89,25 @@ def _joint(x: Planes, h: Planes, rho: Rho) -> Pair:
 
 def lstm_update(gates: Pair, c: Pair, like: Activation, act: Activate) -> State:
     sigmoid, tanh = Activation(SIGMOID, *like[1:]), Activation(TANH, *like[1:])
-    i, f, g, o = zip(gates[0].chunk(4, 1), gates[1].chunk(4, 1), strict=True)
-    kept, added = product(act(*f, sigmoid), c), product(act(*i, sigmoid), act(*g, tanh))
+    if torch.compiler.is_compiling():
+        i, f, g, o = _gates_at_once(gates, sigmoid, act)
+    else:
+        parts = zip(gates[0].chunk(4, 1), gates[1].chunk(4, 1), strict=True)
+        functions = sigmoid, sigmoid, tanh, sigmoid
+        i, f, g, o = [act(*x, function) for x, function in zip(parts, functions, strict=True)]
+    kept, added = product(f, c), product(i, g)
     c = kept[0] + added[0], kept[1] + added[1]
-    return State(*product(act(*o, sigmoid), act(*c, tanh)), *c)
+    return State(*product(o, act(*c, tanh)), *c)
+
+
+def _gates_at_once(gates: Pair, sigmoid: Activation, act: Activate) -> list[Pair]:
+    """By tanh x = 2 σ(2x) − 1, so that a graph holds the sigmoid's long formula only once."""
+    mean, var = gates
+    width = mean.shape[1] // 4
+    factor = 1 + (torch.arange(4 * width, device=mean.device) // width == 2).to(var.dtype)
+    mean, var = act(mean * factor, var * factor.square(), sigmoid)
+    mean, var = mean * factor - (factor - 1), var * factor.square()
+    return list(zip(mean.chunk(4, 1), var.chunk(4, 1), strict=True))
 
 
 def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activate) -> State:
@@ -154,3 +170,26 @@ def run_layer(
         means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
         out = torch.cat(means), torch.cat(variances)
     return out, state._replace(c_mean=state.c_mean.to(mean.dtype))
+
+
+def scan_layer(layer: Layer, mean: Tensor, var: Tensor | None, state: State) -> tuple[Pair, State]:
+    """`run_layer` for full steps, as one loop in a graph. Unrolled, it would take minutes."""
+    batch, dtype = state.h_mean.shape[0], mean.dtype
+    if torch.onnx.is_in_onnx_export():  # whose exporter fails on a loop that records gradients
+        given = mean, var, layer, state
+        mean, var, layer, state = pytree.tree_map_only(Tensor, Tensor.detach, given)
+    from_x = planes(mean, var, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
+    by_step = [t.unflatten(0, (-1, batch)) for t in from_x if t is not None]
+    # A loop in ONNX cannot carry a c without elements.
+    carried = state._replace(c_mean=widen(state.c_mean))[: 4 if layer.cell == LSTM else 2]
+
+    def step(old: list[Tensor], own: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        now = State(*old, *state[len(old) :])
+        out, new = run_steps(layer, Planes(*[*own, None][:3]), [old[0].shape[0]], now)
+        return [t.clone() for t in new[: len(old)]], list(out)
+
+    last, out = scan(step, [t.clone() for t in carried], by_step, reverse=layer.reverse)
+    state = State(*last, *state[len(last) :])
+    return (out[0].flatten(0, 1), out[1].flatten(0, 1)), state._replace(
+        c_mean=state.c_mean.to(dtype)
+    )

@@ -44,6 +44,19 @@ def gauss_hermite(f: Elementwise, m: Tensor, v: Tensor, nodes: Nodes = _HERMITE)
     return base + first, (second - first * first).clamp_min(0)
 
 
+def _least_variance(m: Tensor) -> Tensor:
+    """Differences of f drown in rounding below this. The result there is proportional to v."""
+    return (torch.finfo(m.dtype).eps ** 0.45 * (1 + m.abs().clamp_max(1e15))).square()
+
+
+def integrated(f: Elementwise, m: Tensor, v: Tensor, nodes: int) -> Pair:
+    """Moments of any smooth f by so many Hermite nodes. With none, f is linearised at the mean."""
+    probed = torch.maximum(v, _least_variance(m)) if nodes else _least_variance(m)
+    mean, var = gauss_hermite(f, m, probed, hermite_nodes(nodes or 2))
+    share = v / probed
+    return torch.lerp(f(m), mean, share) if nodes else f(m), var * share
+
+
 def split_legendre(f: Elementwise, m: Tensor, v: Tensor, bends: Sequence[float]) -> Pair:
     """Gauss–Legendre on each side of the points where f bends. Needs v > 0."""
     s, base = v.sqrt(), f(m)
@@ -70,9 +83,7 @@ def quadrature(
     Six Hermite points are enough where std < `scale`, the width of a smooth bend, or where no kink
     (scale None) is within reach. `gather` runs the costlier rule on the other elements only.
     """
-    # Differences of f drown in rounding below this std; the result there is proportional to v.
-    floor = (torch.finfo(m.dtype).eps ** 0.45 * (1 + m.abs().clamp_max(1e15))).square()
-    probed = torch.maximum(v, floor)
+    probed = torch.maximum(v, _least_variance(m))
     mean, var = gauss_hermite(f, m, probed)
     if scale is not None:
         hard = probed >= scale * scale
