@@ -12,8 +12,12 @@ from torch import Tensor
 
 from .._moments import Moments, Pair, root, widen
 
-_CHUNK_ELEMENTS = 1 << 19  # of the draws that are held at one time
-_MASKED = -1e30  # stands in for −∞, which has no differences
+MASKED = -1e30  # stands in for −∞, which has no differences
+
+
+def chunk_elements(like: Tensor) -> int:
+    """How many values to work on at once: a CPU wants them in its cache, and a GPU few launches."""
+    return 1 << (19 if like.is_cpu else 25)
 
 
 @functools.lru_cache(maxsize=16)
@@ -81,11 +85,11 @@ class Logits(NamedTuple):
     def _draws(self, centre: Tensor) -> Iterator[Tensor]:
         most = len(self.points)
         if not torch.compiler.is_compiling():
-            most = max(1, _CHUNK_ELEMENTS // max(1, centre.numel()))
+            most = max(1, chunk_elements(centre) // max(1, centre.numel()))
         return (centre + self.deviations(part) for part in self.points.split(most))
 
     def _centre(self) -> Tensor:
-        return (self.mean - self.mean.amax(self.axis, keepdim=True).detach()).clamp_min(_MASKED)
+        return (self.mean - self.mean.amax(self.axis, keepdim=True).detach()).clamp_min(MASKED)
 
     def softmax(self, log: bool) -> Moments:
         squash, centre = torch.log_softmax if log else torch.softmax, self._centre()

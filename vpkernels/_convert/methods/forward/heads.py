@@ -13,6 +13,7 @@ from .... import functional as vf
 from ...._backends.reference.affine import without_autocast
 from ...._moments import Moments, root, widen
 from ....functional._logits import Logits, gaussian_logits, normal_points, square_root
+from ....functional._wide_logits import WideLogits
 from ...core.method import Layer
 
 _MOST_HEADS, _MOST_STEPS = 2, 8  # beyond these it is a residual stream, and no classifier's end
@@ -127,6 +128,15 @@ def covariance_of(heads: Sequence[Head], x: Moments, dim: int) -> Tensor:
     with without_autocast(var):
         total: Any = sum(head.covariance(dim) for head in heads)
         return _rescaled(total * alignment(heads, dim, var), var)
+
+
+def classified(heads: Sequence[Head], x: Moments, dim: int) -> Logits | WideLogits:
+    """The logits in the form that gives their class probabilities most cheaply."""
+    head = heads[0] if len(heads) == 1 and explain(heads, x, dim) else None
+    if head is None or head.since or head.weight.dim() != 2 or x.shape[dim] <= _MOST_CLASSES:
+        return logits_of(heads, x, dim)
+    weight = head.weight.T if head.layer.is_transposed else head.weight
+    return WideLogits(x.mean, x.var, weight, vf.dropout(head.x, head.dropout).var)
 
 
 def logits_of(heads: Sequence[Head], x: Moments, dim: int) -> Logits:
