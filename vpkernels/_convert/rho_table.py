@@ -26,15 +26,18 @@ class RhoTable(nn.Module):
     # Pickles of format 1 lack these.
     traits: Mapping[str, Any] = MappingProxyType({})  # of the model, as `stored.traits_of` has them
     terms: Mapping[str, Terms] = {}  # of a calibration per channel; replaced, never changed
+    # Before format 3, functions of one value were independent, and calibrations made up for it.
+    joins_functions = False
+    departures = (
+        0  # counts the times that a ρ has left 0, for which a compiled graph has no product
+    )
     revision = 0  # counts the changes, after each of which a model's spot check starts afresh
 
     def __init__(self, sites: Iterable[str], default: float) -> None:
         super().__init__()
-        self._default = stored_rho(default).item()
+        self._default, self.joins_functions = stored_rho(default).item(), True
         self.tensors = {site: stored_rho(default) for site in sites}
-        self.numbers = dict.fromkeys(
-            self.tensors, self._default
-        )  # eager calls on the CPU read these
+        self.numbers = dict.fromkeys(self.tensors, self._default)  # for eager calls on the CPU
         self._set_sites: list[str] = []
 
     def _misfit(self, fitted: Mapping[str, Any]) -> str | None:
@@ -70,6 +73,7 @@ class RhoTable(nn.Module):
             self._store(site, stored_rho(rho))
 
     def _store(self, site: str, rho: Tensor) -> None:
+        self.departures += self.numbers[site] == 0 and rho.item() != 0
         self.tensors[site], self.numbers[site] = hand_over(self.tensors[site], rho), rho.item()
 
     def reset(self, default: float = 0.0) -> None:
@@ -112,6 +116,7 @@ class RhoTable(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
         destination[prefix + "default"] = stored_rho(self.default)
+        destination[prefix + "joins_functions"] = torch.tensor(self.joins_functions, device="cpu")
         if self.is_fitted:
             destination[prefix + "fitted_to"] = as_tensor(dict(self.traits))
         fitted = saved_terms(self.terms, _TERMS)
@@ -128,11 +133,12 @@ class RhoTable(nn.Module):
                 f"{prefix}format_version is {version}, but this release of vpkernels reads "
                 f"versions 1 to {FORMAT_VERSION}; upgrade it"
             )
-        if version >= 3 and prefix + "format_version" in state_dict and "contents" not in saved:
-            raise ValueError(f"the state lacks {prefix}contents")
-        for key, shape in (
-            from_tensor(saved.pop("contents")) if "contents" in saved else {}
-        ).items():
+        if version >= 3 and prefix + "format_version" in state_dict:
+            for key in sorted({"contents", "joins_functions"} - saved.keys()):
+                raise ValueError(f"the state lacks {prefix}{key}")
+        saved.pop("joins_functions", None)
+        contents = from_tensor(saved.pop("contents")) if "contents" in saved else {}
+        for key, shape in contents.items():
             if key not in saved:
                 raise ValueError(f"the state lacks {prefix}{key}")
             if list(saved[key].shape) != shape:
@@ -172,7 +178,8 @@ class RhoTable(nn.Module):
             self.check_state(state_dict, prefix)
         except ValueError as cause:
             return error_msgs.append(str(cause))
-        others = "format_version", "fitted_to", "contents", _TERMS
+        others = "format_version", "fitted_to", "contents", "joins_functions", _TERMS
+        self.joins_functions = bool(saved.get("joins_functions", False))
         values = {k: stored_rho(v) for k, v in saved.items() if not k.startswith(others)}
         self.reset(values.pop("default").item())
         self.terms = loaded_terms(saved, _TERMS)

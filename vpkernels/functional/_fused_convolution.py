@@ -1,6 +1,7 @@
 """A convolution by the CPU's affine kernel, for the shapes where that beats torch's."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,10 +16,12 @@ from ._windows import Axis, per_axis, window_table
 _BFLOAT16_OUTPUTS = 128  # with fewer, gathering the windows costs more than bfloat16 saves
 
 
-def _axes(mean: Tensor, weight: Tensor, options: tuple) -> list[Axis] | None:
-    """The geometry along each axis, or None for arguments that are left to torch to judge."""
-    *sizes, groups = options
-    if groups != 1 or isinstance(sizes[1], str) or weight.shape[1] != mean.shape[1]:
+def convolution_axes(mean: Tensor, weight: Tensor, sizes: Sequence) -> list[Axis] | None:
+    """The geometry along each axis, or None for arguments that are left to torch to judge.
+
+    `sizes` are torch's stride, padding and dilation.
+    """
+    if isinstance(sizes[1], str):
         return None
     dims, axes = weight.dim() - 2, []
     each = [per_axis(size, dims, "stride, padding and dilation") for size in sizes]
@@ -46,7 +49,9 @@ def fused_convolution(
     backend, outputs = load("cpu"), len(weight)
     if not (isinstance(backend, CpuBackend) and is_channels_last(mean)):
         return None
-    if (axes := _axes(mean, weight, options)) is None:
+    if options[3] != 1 or weight.shape[1] != mean.shape[1]:  # groups
+        return None
+    if (axes := convolution_axes(mean, weight, options[:3])) is None:
         return None
     shape = len(mean), *[axis[1] for axis in axes]
     rows, inputs = math.prod(shape), weight.shape[1:].numel()

@@ -93,6 +93,7 @@ def link(method: Method, view: Uncertain, parent: Uncertain, replay: Replay) -> 
 
 def assign(method: Method, target: Uncertain, value: Any, index: Any = None) -> None:
     """`index` is None, or a tuple that holds the index. Without one, `value` has target's shape."""
+    target.function = getattr(value, "function", None) if index is None else None
     value = _frozen(method, value)
     if target.memory is None and index is not None:
         target.memory = Memory(_frozen(method, target), target.like)

@@ -14,6 +14,7 @@ from ..._moments import Moments
 from ..._options import Approx
 from ...functional._channels import Correction
 from ...functional._logits import Logits
+from ...functional._wide_logits import WideLogits
 from ...nn._stack import Packed, Result, Stack, plain_update, sample_stack
 from .errors import Refusal, Unsupported
 from .options import Options
@@ -73,6 +74,7 @@ class Request(NamedTuple):
     is_covariance: bool = False  # each row's covariance is wanted, in place of Moments
     class_dim: Callable[[], int] | None = None  # `Classified` is wanted; known after `then`
     observer: Observer | None = None
+    joins_functions: bool = True  # False for a model that was stored before format 3
     keeps_graph: bool = False  # for a calibration's gradients
     is_stratified: bool = True  # False gives independent samples
     on_samples: Callable[[range, list[Tensor]], None] | None = None  # gets them, chunk by chunk
@@ -82,7 +84,7 @@ class Classified(NamedTuple):
     """A classifier's logits, with what a one-pass method knows of how they move together."""
 
     moments: Moments
-    draws: Logits
+    draws: Logits | WideLogits
     covariance: Callable[[], Tensor]  # (*positions, K, K)
 
 
@@ -123,6 +125,10 @@ class Method(Protocol):
     has_own_layout: bool = False  # some payloads lack the strides that torch would give
     has_random_integers: bool = False  # among its outputs, which then are one draw's
     is_exact: bool = False  # its fallback is, so it takes only the rules that are too
+
+    def apply_rule(self, rule: Any, call: Call, operands: list[Uncertain]) -> Any:
+        """The rule's result for a call, whose uncertain arguments are `operands`."""
+        return rule.function(self, *call.args, **call.kwargs)
 
     def gaussian(self, x: Moments, is_parameter: bool) -> Uncertain:
         """An uncertain input, or a parameter with a posterior."""

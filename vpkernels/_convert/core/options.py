@@ -33,6 +33,7 @@ class Options:
     max_outputs: int = 256
     samples: int = 30
     seed: int | None = None
+    bfloat16: bool = False
     check: bool = True
     falls_back: bool = False  # on sampling, since the user has named no method
 

@@ -36,6 +36,7 @@ class Scope:
     def __init__(self, module: nn.Module, path: str) -> None:
         self.module, self.path = module, path
         self.dropout: bool | None = None  # overrides the flag in its calls of dropout functions
+        self.unfused: set[int] = set()  # the ids of the weights whose maps gain nothing by waiting
         self.is_ours = any(
             base.__module__.startswith("vpkernels.") for base in type(module).__mro__
         )

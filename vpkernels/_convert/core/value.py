@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._backends.reference.affine import is_autocast, without_autocast
 from ..._compat import storageless
 from .scope import active
 
@@ -38,10 +39,36 @@ def _dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return active.run.call(func, args, kwargs)
 
 
+class Deferred:
+    """A payload that is computed when it is first read, in the modes in which it was made."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._like, self.records = like, torch.is_grad_enabled()
+        self.result: Uncertain | None = None
+
+    def like(self) -> Tensor:
+        return self._like
+
+    def compute(self) -> "Uncertain":
+        raise NotImplementedError
+
+    def has_same_modes(self) -> bool:
+        return torch.is_grad_enabled() == self.records and not is_autocast(self._like)
+
+    def computed(self) -> "Uncertain":
+        if self.result is None and self.has_same_modes():
+            self.result = self.compute()
+        elif self.result is None:
+            with torch.set_grad_enabled(self.records), without_autocast(self._like):
+                self.result = self.compute()
+        return self.result
+
+
 class Uncertain:
     """A tensor that depends on noise. Only the method of the run can open its payload."""
 
     maker: Any = None  # that method
+    function: Any = None  # what it is of another value, as the forward method records it
     requires_grad, grad, grad_fn, _base = False, None, None, None
 
     def __init__(self, payload: Any, like: Tensor) -> None:
@@ -62,7 +89,10 @@ class Uncertain:
     def payload(self, method: Any) -> Any:
         if self.is_stale():
             self._payload, self.seen = self.memory.read(method, self.replay), self.memory.writes
-            self.role = None if self.role is Role.MASK else self.role
+            self.role, self.function = None if self.role is Role.MASK else self.role, None
+        if isinstance(self._payload, Deferred):
+            result = self._payload.computed()
+            self._payload, self.like = result._payload, result.like
         return self._payload
 
     @classmethod

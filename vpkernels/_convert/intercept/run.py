@@ -263,7 +263,7 @@ class Run(TorchFunctionMode):
                 self._check_operand(value, rule)
                 if not (value.like.is_floating_point() or rule.takes_masks):
                     raise NoRule(f"of dtype {value.like.dtype}")
-            result, may_alias = rule.function(self.method, *args, **kwargs), rule.is_view
+            result, may_alias = self.method.apply_rule(rule, call, operands), rule.is_view
             if result is NotImplemented or (args and result is args[0]):
                 return result
             if self.method.has_own_layout and not may_alias:

@@ -22,7 +22,9 @@ def require_certain(*parameters: Any) -> None:
 def _elementwise(name: str, inplace_at: int = 0, aliases: str = "") -> None:
     ours = getattr(vf, name)
 
-    @rule(f"{name} {aliases}", inplace_at=inplace_at)
+    fuses_as = name if name in ("relu", "sigmoid", "tanh") else None
+
+    @rule(f"{name} {aliases}", inplace_at=inplace_at, is_elementwise=True, fuses_as=fuses_as)
     def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
         require_certain(args, kwargs)
         out = method.pointwise(lambda x, approx: ours(x, *args, **kwargs, approx=approx), input)
@@ -40,18 +42,23 @@ _elementwise("elu", inplace_at=2)
 _elementwise("hardtanh", inplace_at=3)
 
 
-@rule("clamp clip")
+@rule("clamp clip", is_elementwise=True)
 def _clamp(method: Method, input: Any, min: Any = None, max: Any = None) -> Uncertain:
     if not all(bound is None or isinstance(bound, int | float) for bound in (min, max)):
         raise NoRule("with tensors as bounds")
     return method.pointwise(lambda x, approx: clamp(x, min, max, approx), input)
 
 
-rule("clamp_min")(lambda method, input, min: _clamp(method, input, min))
-rule("clamp_max")(lambda method, input, max: _clamp(method, input, None, max))
+rule("clamp_min", is_elementwise=True)(lambda method, input, min: _clamp(method, input, min))
+rule("clamp_max", is_elementwise=True)(lambda method, input, max: _clamp(method, input, None, max))
 
 
-@rule("abs absolute __abs__")
+@rule("erf", is_elementwise=True)
+def _erf(method: Method, input: Uncertain) -> Uncertain:
+    raise NoRule("")  # the forward method integrates it, and the adjoint method linearises it
+
+
+@rule("abs absolute __abs__", is_elementwise=True)
 def _abs(method: Method, input: Uncertain) -> Uncertain:
     return method.pointwise(lambda x, approx: vf.leaky_relu(x, -1.0, approx=approx), input)
 

@@ -157,10 +157,12 @@ def _max(method: Method, input: Any, dim: Any = None, keepdim: bool = False) -> 
     return _Largest(values, indices)
 
 
-def _normalisation(ours: Callable[..., Any], axis: int | None, *targets: Any) -> None:
+def _normalisation(
+    ours: Callable[..., Any], axis: int | None, *targets: Any, **traits: Any
+) -> None:
     """`ours` gives Moments or a Grouping. `axis` is that of the channels; None if it is linear."""
 
-    @rule(*targets)
+    @rule(*targets, **traits)
     def apply(method: Method, input: Any, *args: Any, **kwargs: Any) -> Uncertain:
         def formula(x: Moments, args: tuple, kwargs: Any, is_rough: bool = False) -> Moments:
             y = ours(x, *args, **kwargs)
@@ -193,7 +195,7 @@ for _dims in (1, 2, 3):
     _max_pool(f"max_pool{_dims}d", make_max_pool, _dims)
     _max_pool(f"adaptive_max_pool{_dims}d", make_adaptive_max_pool, _dims)
 _averaging("interpolate", "interpolate")
-_normalisation(vf.batch_norm, None, F.batch_norm)
+_normalisation(vf.batch_norm, None, F.batch_norm, fuses_as="batch_norm")
 _normalisation(vf.instance_norm, 1, F.instance_norm)
 _normalisation(channel_grouping, 1, F.group_norm)
 _normalisation(layer_grouping, -1, F.layer_norm)

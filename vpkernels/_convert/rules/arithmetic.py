@@ -1,5 +1,6 @@
 """Sums, differences, products, powers and reductions."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from ..core.value import Role, Uncertain, like_of
 from .masks import as_number
 from .table import rule
 
+_elementwise = functools.partial(rule, is_elementwise=True)
+
 
 def _numbers(method: Method, a: Any, b: Any) -> tuple[Any, Any]:
     """A mask in arithmetic takes the other operand's dtype."""
     return as_number(method, a, like_of(b)), as_number(method, b, like_of(a))
 
 
-@rule("add __add__ __radd__", takes_masks=True)
+@_elementwise("add __add__ __radd__", takes_masks=True)
 def _add(method: Method, input: Any, other: Any, *, alpha: float = 1) -> Uncertain:
     a, b = _numbers(method, input, other)
     if isinstance(a, Uncertain) and isinstance(b, Uncertain):
@@ -32,17 +35,17 @@ def _add(method: Method, input: Any, other: Any, *, alpha: float = 1) -> Uncerta
     return out
 
 
-@rule("sub subtract __sub__", takes_masks=True)
+@_elementwise("sub subtract __sub__", takes_masks=True)
 def _sub(method: Method, input: Any, other: Any, *, alpha: float = 1) -> Uncertain:
     return _add(method, input, other, alpha=-alpha)
 
 
-@rule("rsub __rsub__", takes_masks=True)
+@_elementwise("rsub __rsub__", takes_masks=True)
 def _rsub(method: Method, input: Any, other: Any, *, alpha: float = 1) -> Uncertain:
     return _add(method, other, input, alpha=-alpha)
 
 
-@rule("neg negative __neg__")
+@_elementwise("neg negative __neg__")
 def _neg(method: Method, input: Uncertain) -> Uncertain:
     return method.linear(lambda x: -x, input)
 
@@ -55,7 +58,7 @@ def _scaled_role(*factors: Any) -> Role | None:
     return None
 
 
-@rule("mul multiply __mul__ __rmul__", takes_masks=True)
+@_elementwise("mul multiply __mul__ __rmul__", takes_masks=True)
 def _mul(method: Method, input: Any, other: Any) -> Uncertain:
     a, b = _numbers(method, input, other)
     out = method.product(a, b, None)
@@ -63,7 +66,7 @@ def _mul(method: Method, input: Any, other: Any) -> Uncertain:
     return out
 
 
-@rule("div divide true_divide __truediv__", takes_masks=True)
+@_elementwise("div divide true_divide __truediv__", takes_masks=True)
 def _div(method: Method, input: Any, other: Any, *, rounding_mode: str | None = None) -> Uncertain:
     if rounding_mode is not None:
         raise NoRule("with rounding")
@@ -81,7 +84,7 @@ def _div(method: Method, input: Any, other: Any, *, rounding_mode: str | None = 
     return out
 
 
-@rule("pow __pow__")
+@_elementwise("pow __pow__")
 def _pow(method: Method, input: Any, exponent: Any) -> Uncertain:
     if not isinstance(exponent, int | float) or (exponent > 2 and exponent == int(exponent)):
         raise NoRule("with an exponent that is a tensor, or an integer above 2")
@@ -103,15 +106,15 @@ def _pow(method: Method, input: Any, exponent: Any) -> Uncertain:
 
 
 def _power(name: str, exponent: float) -> None:
-    rule(name)(lambda method, input: _pow(method, input, exponent))
+    _elementwise(name)(lambda method, input: _pow(method, input, exponent))
 
 
 for _name, _exponent in (("square", 2), ("sqrt", 0.5), ("rsqrt", -0.5), ("reciprocal", -1)):
     _power(_name, _exponent)
-rule("__rtruediv__ __rdiv__", takes_masks=True)(lambda method, a, b: _div(method, b, a))
-rule("__rpow__")(lambda method, a, b: _pow(method, b, a))
+_elementwise("__rtruediv__ __rdiv__", takes_masks=True)(lambda method, a, b: _div(method, b, a))
+_elementwise("__rpow__")(lambda method, a, b: _pow(method, b, a))
 for _symbol, _function in (("add", _add), ("sub", _sub), ("mul", _mul), ("truediv", _div)):
-    rule(f"__i{_symbol}__", takes_masks=True)(_function)
+    _elementwise(f"__i{_symbol}__", takes_masks=True)(_function)
 
 
 def _reduction(name: str) -> None:

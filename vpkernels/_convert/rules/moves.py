@@ -78,7 +78,9 @@ def _register(names: str, places: dict[int, str], is_view: bool = False) -> None
     for name in names.split():
         for func in named(name):
             move = mover(func, places, takes_masks=is_view or name in ("clone", "repeat", "roll"))
-            rules[func] = Rule(move, is_view=is_view, takes_masks=True)
+            rules[func] = Rule(
+                move, is_view=is_view, takes_masks=True, is_elementwise=name == "clone"
+            )
         if hasattr(Tensor, name + "_") and not is_view:
             rules[getattr(Tensor, name + "_")] = rules[getattr(Tensor, name)]
 

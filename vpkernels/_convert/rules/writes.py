@@ -45,7 +45,7 @@ def _reshaping(name: str) -> None:
 
         payload = method.move(reshaped, input).payload(method)
         link(method, input, input, reshaped)
-        input._payload, input.like = payload, reshaped(input.like)
+        input._payload, input.like, input.function = payload, reshaped(input.like), None
         return input
 
 

@@ -17,10 +17,12 @@ from ...core.structure import leaves, map_leaves
 from ...core.value import Role, Uncertain, is_plain
 from ...rules.affine import TIMES_MATRIX
 from ...rules.table import name_of
+from ..layout import channels_last, gains_from_channels_last, in_one_layout, with_torchs_strides
 from ..moments import MomentMethod, Payload, noise_moments
+from .deferred import DeferredMap, deferred_map
+from .functions import elementwise, forget_functions
 from .fusion import run_sequence
-from .heads import Head, after, alignment, covariance_of, explain, logits_of
-from .layout import channels_last, gains_from_channels_last, in_one_layout, show_torchs_strides
+from .heads import Head, after, alignment, classified, covariance_of, explain, logits_of
 
 
 class Forward(MomentMethod):
@@ -41,21 +43,38 @@ class Forward(MomentMethod):
         like = opened.mean if isinstance(opened, Moments) else opened
         return self.context.value(Payload(opened, source.parameter), like)
 
-    def affine(self, layer: Layer, x: Any, weight: Any, bias: Any) -> Uncertain:
-        rho = self.rho(layer.op, weight) if isinstance(x, Uncertain) else 0.0
-        return self.mapped(layer, x, weight, bias, rho=rho)
+    def apply_rule(self, rule: Any, call: Call, operands: list[Uncertain]) -> Any:
+        def by_rule() -> Any:
+            waiting = operands[0]._payload if rule.fuses_as and len(operands) == 1 else None
+            is_waiting = isinstance(waiting, DeferredMap) and call.args[0] is operands[0]
+            fused = waiting.fused_with(rule.fuses_as, call) if is_waiting else None  # type: ignore[union-attr]
+            return rule.function(self, *call.args, **call.kwargs) if fused is None else fused
 
-    def mapped(self, layer: Layer, x: Any, weight: Any, bias: Any, **options: Any) -> Uncertain:
+        if rule.is_elementwise and self.request.joins_functions and call.args:
+            return elementwise(self, call, operands, by_rule)
+        forget_functions(operands)
+        return by_rule()
+
+    def affine(self, layer: Layer, x: Any, weight: Any, bias: Any) -> Uncertain:
+        may_wait = self.fuses_activations and not self.keeps_graph
+        if may_wait and (waiting := deferred_map(self, layer, x, weight, bias)) is not None:
+            return waiting
+        rho = self.rho(layer.op, weight) if isinstance(x, Uncertain) else 0.0
+        return self.context.value(*self.mapped(layer, x, weight, bias, rho))
+
+    def mapped(
+        self, layer: Layer, x: Any, weight: Any, bias: Any, rho: Rho, **options: Any
+    ) -> tuple[Payload, Tensor]:
+        """The payload of an affine map's result, and a tensor with the strides that torch gives."""
         given = x.payload(self) if isinstance(x, Uncertain) else Payload(x)
-        payload = self.mapped_payload(layer, given, weight, bias, options)
-        out = self.context.value(payload, payload.source.mean)
-        if self.has_own_layout:
-            show_torchs_strides(out, [x, weight])
-        return out
+        payload = self.mapped_payload(layer, given, weight, bias, {"rho": rho, **options})
+        like = payload.source.mean
+        return payload, with_torchs_strides(like, [x, weight]) if self.has_own_layout else like
 
     def after_rule(self, call: Call, result: Any) -> None:
-        if "memory_format" not in call.kwargs:
-            show_torchs_strides(result, leaves((call.args, call.kwargs)))
+        is_own = isinstance(result, Uncertain) and result.like is result.held()
+        if is_own and "memory_format" not in call.kwargs:
+            result.like = with_torchs_strides(result.like, leaves((call.args, call.kwargs)))
 
     def _in_torchs_layout(self, value: Any) -> Any:
         """The value's Moments for code other than ours, which may call `view` on them."""
@@ -219,7 +238,7 @@ class Forward(MomentMethod):
             return map_leaves(self._in_torchs_layout, output)
         dim = self.request.class_dim()
         heads, logits = self._logits(output, dim)
-        draws = logits_of(heads, logits, dim)
+        draws = classified(heads, logits, dim)
         moments = self._in_torchs_layout(output)
         return Classified(moments, draws, lambda: covariance_of(heads, logits, dim))
 

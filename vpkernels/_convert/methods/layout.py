@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...._backends.backend import is_channels_last
-from ...._moments import Moments
-from ...core.value import Uncertain, is_plain, like_of
+from ..._backends.backend import is_channels_last
+from ..._moments import Moments
+from ..core.value import Uncertain, is_plain, like_of
 
 _LEAST_ELEMENTS = 1 << 16  # with fewer, keeping track of two layouts costs more than it saves
 
@@ -29,13 +29,11 @@ def gains_from_channels_last(x: Tensor, weight: Tensor) -> bool:
     return is_large and x.is_cpu and x.dim() == weight.dim() > 3
 
 
-def show_torchs_strides(result: Any, operands: list[Any]) -> None:
-    """Gives a channels-last result a contiguous `like`, if torch had only contiguous operands."""
-    if not (isinstance(result, Uncertain) and result.like is result.held()):
-        return
-    like = result.like
-    if is_channels_last(like) and all(like_of(x).is_contiguous() for x in operands):
-        result.like = like.movedim(1, -1).view(like.shape)  # only its geometry is ever read
+def with_torchs_strides(result: Tensor, operands: list[Any]) -> Tensor:
+    """A `like` for the result. It is contiguous if torch had only contiguous operands."""
+    if is_channels_last(result) and all(like_of(x).is_contiguous() for x in operands):
+        return result.movedim(1, -1).view(result.shape)  # only its geometry is ever read
+    return result
 
 
 def in_one_layout(parts: Any) -> Any:
