@@ -27,6 +27,7 @@ def convert(
     max_outputs: int = 256,
     samples: int = 30,
     seed: int | None = None,
+    bfloat16: bool = False,
 ) -> Converted:
     """A module that is called like `net` and returns the mean and variance of its MC dropout.
 
@@ -51,6 +52,7 @@ def convert(
         max_outputs: The most values per row that the adjoint method takes on.
         samples: Of the sampling method.
         seed: With one, the sampling method draws the same masks at every call.
+        bfloat16: Whether the sampling method runs linear layers and convolutions in bfloat16.
     """
     net = unwrapped(net)
     options = make_options(
@@ -58,5 +60,6 @@ def convert(
         method="forward" if method is None else method,
         check=bool(check), falls_back=method is None and rho is None, approx=approx,
         outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
+        bfloat16=bool(bfloat16),
     )  # fmt: skip
     return Converted(net, 0.0 if rho is None else rho, options)

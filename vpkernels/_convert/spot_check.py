@@ -19,7 +19,7 @@ from .._seeding import Generators
 from .accuracy import Agreement, Halves, enough_samples, row_errors, worst
 from .core.errors import Refusal
 from .core.options import Options
-from .noise.cache import all_tensors_in, form_of
+from .noise.cache import all_tensors_in, form_of, tensors_in
 from .reference import Inputs
 from .verdict import Verdict
 
@@ -63,6 +63,10 @@ def _rows_of(inputs: Inputs, axis: int) -> tuple[set[int], float]:
     return {hash(tuple(row)) for row in rows}, sum(part.numel() for part in parts) / count
 
 
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and a.device == b.device and torch.equal(a, b)
+
+
 class SpotCheck:
     """Decides which method a converted model runs, and keeps the evidence for that.
 
@@ -77,6 +81,7 @@ class SpotCheck:
         self.unsaid: list[str] = []  # warnings that the model has yet to give
         self.tallies: dict[str, list[_Tally]] = {}  # by kind and form
         self.settled: set[tuple] = set()  # the kinds and shapes of calls that need no check
+        self.latest: tuple = ()  # the key and the tensors of the last call that settled nothing
         self.lock = threading.RLock()
         self.weights: list[Tensor] = []
         self.versions: list[int] = []
@@ -97,12 +102,19 @@ class SpotCheck:
         self.versions, self.changes = versions, 0 if is_at_rest else self.changes + 1
         self.is_stale |= not is_at_rest
         if self.is_stale and self.changes & (self.changes - 1) == 0:
-            self.tallies, self.settled, self.is_stale = {}, set(), False
+            self.tallies, self.settled, self.latest, self.is_stale = {}, set(), (), False
 
     def is_due(self, key: tuple | None) -> bool:
-        """Whether `check` has anything to do for a call with this kind and these shapes."""
-        is_same = not self.changes and versions_of(self.weights) == self.versions
-        return self.options.check and not (is_same and key in self.settled)
+        """Whether `check` may have anything to do for a call with this kind and these shapes."""
+        return self.options.check and not (self._is_at_rest() and key in self.settled)
+
+    def _is_at_rest(self) -> bool:
+        return not self.changes and versions_of(self.weights) == self.versions
+
+    def is_repeated(self, key: tuple | None, tensors: list[Tensor]) -> bool:
+        """Whether the call is the last one again, as in a warm-up, and so can add no evidence."""
+        latest = self.latest
+        return latest[:1] == (key,) and self._is_at_rest() and all(map(_equal, latest[1], tensors))
 
     def has_seen(self, kind: str, form: tuple) -> bool:
         return not self.options.check or repr((kind, form)) in self.tallies
@@ -120,6 +132,8 @@ class SpotCheck:
                 tallies += [tally] * (not any(tally is known for known in tallies))
             if tally.is_settled and key is not None:
                 self.settled.add(key)
+            elif key is not None:
+                self.latest = key, [tensor.clone() for tensor in tensors_in(trial.inputs)]
 
     def _failures(self, settled_only: bool = False) -> list[Verdict]:
         tallies = itertools.chain(*self.tallies.values())
@@ -151,7 +165,7 @@ class SpotCheck:
         if verdict is not None and verdict.samples is not None:
             seed = running.seed or 0  # so that a deterministic program stays so
             running = dataclasses.replace(
-                running, method="sampling", samples=verdict.samples, seed=seed
+                running, method="sampling", samples=verdict.samples, seed=seed, bfloat16=False
             )
         self.running = running
 
@@ -202,7 +216,7 @@ class SpotCheck:
 
         def sampler(count: int) -> list[Moments]:
             changes: Any = {"method": "sampling", "samples": count, "seed": seeds.key()}
-            return trial.estimate(dataclasses.replace(self.options, **changes))
+            return trial.estimate(dataclasses.replace(self.options, **changes, bfloat16=False))
 
         least = max(_LEAST_SAMPLES, self.options.samples, verdict.samples or 0)
         count, found = enough_samples(sampler, least, aim, lambda more: more <= _MOST_SAMPLES)

@@ -39,7 +39,8 @@ def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator
     """A sampler of the model. That of a converted model has its options, and shares its plans."""
     if isinstance(net := unwrapped(model), Converted):
         own = net._refresh()
-        return Estimator(own.net, dataclasses.replace(own.options, method="sampling"), own.plans)
+        options = dataclasses.replace(own.options, method="sampling", bfloat16=False)
+        return Estimator(own.net, options, own.plans)
     return Estimator(net, options or Options(method="sampling"))
 
 

@@ -17,7 +17,7 @@ class MethodEntry(NamedTuple):
 
     make: Callable[[Request], Method]  # the method for one call
     is_sampled: bool = False  # so it has all of the noise, and may fall back on a loop
-    exports: bool = False  # and compiles
+    exports: bool = False  # and compiles, and has gradients
     can_be_calibrated: bool = False
     passes_per_output: float = 0.0  # the least that each value in a row costs, in plain passes
 

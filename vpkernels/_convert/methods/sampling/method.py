@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...._compat import OpHook, has_storage
@@ -18,66 +17,31 @@ from ....nn._stack import Packed, Result, Stack, certain_stack, sample_stack
 from ...core.method import Call, Context, Method, Request
 from ...core.source import Source
 from ...core.structure import leaves, map_leaves, moments_in
-from ...core.value import Uncertain, is_plain
+from ...core.value import Uncertain, is_plain, like_of
 from ...reference import drawn
+from ...rules.table import rule_of
+from .batching import (
+    BROADCASTING,
+    folded,
+    in_bfloat16,
+    in_torchs_layout,
+    mapped,
+    reorders,
+    treats_rows_alone,
+)
 from .statistics import GroupedMoments, RunningMoments, group_size
 from .tape import Batched, Slot, Tape, Unbatchable
 
-# Given one stacked operand first, these treat the samples as they do any leading axis.
-_BROADCASTING = {
-    F.linear,
-    F.relu,
-    F.gelu,
-    F.silu,
-    torch.relu,
-    torch.tanh,
-    torch.sigmoid,
-    F.layer_norm,
-}
-_CONVOLUTIONS = {
-    F.conv1d,
-    F.conv2d,
-    F.conv3d,
-    F.conv_transpose1d,
-    F.conv_transpose2d,
-    F.conv_transpose3d,
-}
+_BLANK = torch.empty(0, device="cpu")
 
 
-def _treats_rows_alone(call: Call, operands: list[Any]) -> bool:
-    if call.func is F.batch_norm:
-        return not (call.args[5] if len(call.args) > 5 else call.kwargs.get("training"))
-    return call.func in _CONVOLUTIONS and operands[0].dim() == operands[1].dim()
+def _blank(operand: Any, operands: list[Any]) -> Tensor:
+    operands.append(operand)
+    return _BLANK
 
 
 def _autocast_state() -> list:
     return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-
-
-def _mapped(function: Callable[..., list[Tensor]]) -> Batched:
-    is_mappable = True
-
-    def batched(samples: range, *stacked: Tensor) -> Sequence[Tensor]:
-        nonlocal is_mappable
-        if is_mappable and len(samples) > 1:
-            try:
-                over = torch.vmap(lambda _, *operands: function(*operands), randomness="different")
-                return over(torch.empty(len(samples), device="cpu"), *stacked)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError:  # torch has no batching rule for it
-                is_mappable = False
-        each = [function(*[x[i] for x in stacked]) for i in range(len(samples))]
-        return [
-            parts[0][None] if len(parts) == 1 else torch.stack(parts)
-            for parts in zip(*each, strict=True)
-        ]
-
-    return batched
-
-
-def _folded(function: Callable[..., list[Tensor]]) -> Batched:
-    return lambda samples, x: [y.unflatten(0, x.shape[:2]) for y in function(x.flatten(0, 1))]
 
 
 class Sampling(Method):
@@ -90,7 +54,8 @@ class Sampling(Method):
         options = request.options
         self.samples = options.samples
         self.batch_dim = options.batch_dim if request.is_covariance else None
-        self.on_samples = request.on_samples
+        self.on_samples, self.is_rounded = request.on_samples, options.bfloat16
+        self.is_reordered = False  # whether some stacks are channels-last, though torch's are not
         self.generators = None if options.seed is None else Generators(options.seed)
         self.tape, self.autocast = Tape(), _autocast_state()
         self.group = group_size(self.samples) if request.is_stratified else 1
@@ -145,34 +110,53 @@ class Sampling(Method):
         return [self.context.value(slot, slot.first) for slot in slots]
 
     def fallback(self, call: Call, reason: str = "") -> Any:
-        operands = leaves((call.args, call.kwargs))
+        given = call
+        if self.is_rounded:
+            call = in_bfloat16(call)
+        if call.kwargs.get("inplace"):  # the result is written to the target in any case
+            call = call._replace(kwargs={**call.kwargs, "inplace": False}, writes=False)
+        operands: list[Any] = []
+        # Without its operands, so that the tape keeps no value of the first sample alive.
+        args, kwargs = map_leaves(lambda x: _blank(x, operands), (call.args, call.kwargs))
+        bare = call._replace(args=args, kwargs=kwargs)
         is_stacked = [not is_plain(x) or (call.writes and i == 0) for i, x in enumerate(operands)]
         inputs = [self._slot(x) for x, stacked in zip(operands, is_stacked, strict=True) if stacked]
         cells = [None if s else self._hold(x) for x, s in zip(operands, is_stacked, strict=True)]
-        # Without its operands, so that the tape keeps no value of the first sample alive.
-        blank = torch.empty(0, device="cpu")
-        args, kwargs = map_leaves(lambda _: blank, (call.args, call.kwargs))
-        bare = call._replace(args=args, kwargs=kwargs)
 
         def whole(*values: Tensor) -> Any:
-            given, places = iter(values), iter(cells)
-            return bare.on(lambda _: cell[0] if (cell := next(places)) else next(given))
+            stacked, places = iter(values), iter(cells)
+            return bare.on(lambda _: cell[0] if (cell := next(places)) else next(stacked))
 
         def function(*values: Tensor) -> list[Tensor]:
             return leaves(whole(*values))
 
         result = (self._seeded(whole) if call.draws else whole)(*[slot.first for slot in inputs])
-        if not leaves(result):
+        if not (firsts := leaves(result)):
             raise Unbatchable("the model reads a random value in Python")
-        batched = _mapped(function)
-        if is_stacked[:1] == [True] and len(inputs) == 1 and call.args:
-            if call.func in _BROADCASTING:
-                batched = lambda samples, x: function(x)  # noqa: E731
-            elif _treats_rows_alone(call, operands):
-                batched = _folded(function)
+        is_first_only = is_stacked[:1] == [True] and len(inputs) == 1 and bool(call.args)
+        batched = self._batched(given, function, operands, inputs, is_first_only)
         batched = self._seeded(batched) if call.draws else batched
-        values = iter(self._record(batched, inputs, leaves(result), call.func))
+        values = iter(self._record(batched, inputs, firsts, given.func))
         return map_leaves(lambda _: next(values), result)
+
+    def _batched(
+        self,
+        call: Call,
+        function: Callable[..., list[Tensor]],
+        operands: list[Any],
+        inputs: list[Slot],
+        is_first_only: bool,
+    ) -> Batched:
+        """The call's `function` for stacks of samples. `is_first_only`: one operand is stacked."""
+        if is_first_only and call.func in BROADCASTING:
+            return lambda samples, x: function(x)
+        if is_first_only and treats_rows_alone(call, operands):
+            is_reordered = self.context.is_eager and reorders(call, inputs[0].first)
+            self.is_reordered |= is_reordered
+            return folded(function, is_reordered)
+        if self.is_reordered and ((rule := rule_of(call.func)) is None or rule.is_view):
+            return in_torchs_layout(mapped(function), [slot.first for slot in inputs])
+        return mapped(function)
 
     def move(self, move: Callable[..., Any], *operands: Any) -> Any:
         return self.fallback(Call(move, operands, {}))
@@ -199,10 +183,8 @@ class Sampling(Method):
         def batched(samples: range, *stacked: Tensor) -> list[Tensor]:
             values = stacked[0] if stacked else cell[0][None]
             if values.requires_grad and torch.is_grad_enabled():  # the kernel has no backward pass
-                return [
-                    values
-                    * sampled_dropout(torch.ones_like(values[:1]), samples, self.group, key, p)
-                ]
+                ones = torch.ones_like(values[:1])
+                return [values * sampled_dropout(ones, samples, self.group, key, p)]
             return [sampled_dropout(values.detach(), samples, self.group, key, p)]
 
         (first,) = batched(range(1), *[slot.first[None] for slot in inputs])
@@ -246,28 +228,17 @@ class Sampling(Method):
         out, h, c = self._record(seeded, inputs, firsts)
         return out, h, c
 
-    def _hand_over(self, outputs: list[Any], take: Callable[[range, list[Tensor]], None]) -> None:
-        slots = [self._slot(y) for y in outputs]
-        take(range(1), [slot.first[None] for slot in slots])
-        for samples, chunk in self.tape.replay([slot.index for slot in slots], self.samples):
-            take(samples, chunk)
-
     def finish(self, output: Any) -> Any:
         if moments_in(output):
             raise Unbatchable("the model returns Moments of its own")
+        floats = [y for y in leaves(output) if like_of(y).is_floating_point()]
         if self.on_samples is not None:
-            return self._hand_over(
-                [y for y in leaves(output) if y.is_floating_point()], self.on_samples
-            )
-        slots = [
-            self._slot(y)
-            for y in leaves(output)
-            if isinstance(y, Uncertain) and y.like.is_floating_point()
-        ]
+            for samples, chunk in self.tape.replay(list(map(self._slot, floats)), self.samples):
+                self.on_samples(samples, chunk)
+            return None
+        slots = [self._slot(y) for y in floats if isinstance(y, Uncertain)]
         totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in slots]
-        for total, slot in zip(totals, slots, strict=True):
-            total.add(slot.first[None])
-        for _, chunk in self.tape.replay([slot.index for slot in slots], self.samples):
+        for _, chunk in self.tape.replay(slots, self.samples):
             for total, values in zip(totals, chunk, strict=True):
                 total.add(values)
         results = iter(totals)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ...._backends.reference.masks import lattice_drops, mixed
-from ...._moments import Moments, widen, zero_var
+from ...._moments import Moments, zero_var
 from ...core.method import Call, Request
 from ...core.structure import map_leaves
 from ...core.value import Uncertain
 from .method import Sampling
-from .statistics import difference, group_size
+from .statistics import group_size, moments_of
 from .tape import Batched
 
 _ARITHMETIC = torch.add, torch.sub, torch.mul, torch.div, torch.pow
@@ -37,6 +37,7 @@ class Stacked(Sampling):
     def __init__(self, request: Request) -> None:
         self.samples, self.seed = request.options.samples, request.options.seed
         self.group, self.masks = group_size(self.samples), 0
+        self.is_rounded, self.is_reordered = request.options.bfloat16, False
 
     def _hold(self, tensor: Tensor) -> list[Tensor]:
         return [tensor]
@@ -78,12 +79,8 @@ class Stacked(Sampling):
         drops = lattice_drops(x.numel(), self.samples, self.group, key, p, x.device)
 
         def batched(samples: range, values: Tensor) -> list[Tensor]:
-            return [
-                values
-                * (drops.view(values.shape).logical_not() * (1 / (1 - p) if p < 1 else 0.0)).to(
-                    values.dtype
-                )
-            ]
+            factors = drops.view(values.shape).logical_not() * (1 / (1 - p) if p < 1 else 0.0)
+            return [values * factors.to(values.dtype)]
 
         return self._record(batched, [self._slot(x)], [])[0]
 
@@ -98,19 +95,6 @@ class Stacked(Sampling):
                 return y
             if not isinstance(y, Uncertain):
                 return Moments(y, zero_var(y))
-            return self._moments(y.payload(self).values)
+            return moments_of(y.payload(self).values, self.group)
 
         return map_leaves(estimate, output)
-
-    def _moments(self, values: Tensor) -> Moments:
-        """The estimator of statistics.py."""
-        first = widen(values[0])
-        groups = difference(widen(values), first).split(self.group)
-        means = [group.mean(0) for group in groups]
-        within = [
-            (group - mean).square().mean(0) for group, mean in zip(groups, means, strict=True)
-        ]
-        stacked = torch.stack(means)
-        shift = stacked.mean(0)
-        between = (stacked - shift).square().sum(0) / (len(groups) - 1)
-        return Moments((first + shift).to(values.dtype), torch.stack(within).mean(0) + between)

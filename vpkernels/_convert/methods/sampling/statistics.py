@@ -12,6 +12,7 @@ from ...._moments import Moments, var_dtype, widen
 _LARGEST_GROUP = 16
 
 
+@torch.compiler.assume_constant_result
 def group_size(samples: int) -> int:
     """Groups count alike, so the last one should be about as large as the others."""
     sizes = range(1, min(_LARGEST_GROUP, (samples + 1) // 2) + 1)
@@ -20,6 +21,21 @@ def group_size(samples: int) -> int:
 
 def difference(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a == b, 0, a - b)  # a masked −∞ stays so
+
+
+def moments_of(samples: Tensor, size: int) -> Moments:
+    """The moments of samples that are all at hand, and come in independent groups of `size`."""
+    first, count = widen(samples[0]), samples.shape[0]
+    gaps, whole = difference(widen(samples), first), count - count % size
+    parts = [gaps[:whole].unflatten(0, (whole // size, size)), gaps[None, whole:]]
+    means, within = [], []
+    for groups in parts[: 1 + (whole < count)]:
+        means.append(groups.mean(1))
+        within.append((groups - means[-1].unsqueeze(1)).square().mean(1))
+    mean, spread = [torch.cat(found) if whole < count else found[0] for found in (means, within)]
+    shift, groups_count = mean.mean(0), mean.shape[0]
+    var = torch.add(spread, (mean - shift).square(), alpha=groups_count / (groups_count - 1))
+    return Moments((first + shift).to(samples.dtype), var.mean(0))
 
 
 class RunningMoments:
@@ -71,9 +87,13 @@ class GroupedMoments:
         self.left, self.size, self.batch_dim = samples, size, batch_dim
         self.group, self.means = RunningMoments(batch_dim), RunningMoments(batch_dim)
         self.within: Tensor | float = 0.0
+        self.at_once: Moments | None = None
 
     def add(self, samples: Tensor) -> None:
-        self.dtype = samples.dtype
+        self.dtype, is_first = samples.dtype, not (self.group.count or self.means.count)
+        if is_first and samples.shape[0] == self.left and self.batch_dim is None:
+            self.at_once = moments_of(samples, self.size)
+            return None
         if self.size == 1:
             return self.means.add(samples)
         while len(samples):
@@ -98,6 +118,8 @@ class GroupedMoments:
         self.means.add(groups[:, 0] + shift[:, 0])
 
     def result(self) -> Moments | Tensor:
+        if self.at_once is not None:
+            return self.at_once
         spread = self.within / self.means.count + self.means.squares / (self.means.count - 1)
         return (
             spread

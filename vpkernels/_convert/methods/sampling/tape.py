@@ -62,11 +62,16 @@ class Tape:
             self.largest_bytes, self.device = size, firsts[0].device.type
         return outputs
 
-    def replay(self, wanted: list[int], samples: int) -> Iterator[tuple[range, list[Tensor]]]:
-        """The wanted slots for all but the first sample, in even chunks that fit the memory."""
-        play, start = self._player(wanted), 1
+    def replay(self, wanted: list[Slot], samples: int) -> Iterator[tuple[range, list[Tensor]]]:
+        """The wanted slots for every sample, in even chunks that fit the memory."""
+        play = self._player([slot.index for slot in wanted])
         budget = _CHUNK_BYTES.get(self.device, _ACCELERATOR_CHUNK_BYTES)
         most = min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES)
+        start = int(
+            samples > most
+        )  # one chunk of all samples is quicker than the first and a chunk
+        if start:
+            yield range(1), [slot.first[None] for slot in wanted]
         while start < samples:
             chunks_left = -(-(samples - start) // most)
             count = (samples - start) // chunks_left
