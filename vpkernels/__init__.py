@@ -14,6 +14,7 @@ from ._evaluate.pool import score_pool
 from ._moments import Moments
 from ._ops.dispatch import available_backends, backend
 from ._options import Probit
+from ._tuples import as_tuples
 from .nn._base import propagate
 from .nn._gaussian import kl_divergence
 
@@ -23,6 +24,7 @@ __all__ = [
     "Moments",
     "Probit",
     "Refusal",
+    "as_tuples",
     "auto",
     "available_backends",
     "backend",

@@ -105,7 +105,7 @@ class Converted(Switchable):
         self._warned: set[str] = set()
         self._build(state.options, net)
         self._adopt(state)
-        tracing.register(self)
+        tracing.register(self, net)
         if _after_loading not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_after_loading)
 
@@ -171,6 +171,7 @@ class Converted(Switchable):
         """A request with this model's calibration, by default for the running method."""
         table: Any = self._modules["rho"]
         rhos = table.tensors if torch.cuda.is_initialized() else table.numbers
+        fields["joins_functions"] = table.joins_functions
         return Request(options or self._check.running, rhos, table.terms, **fields)
 
     def _run(self, inputs: Inputs, request: Request) -> Estimate:
@@ -208,8 +209,10 @@ class Converted(Switchable):
         """Brings the model up to date, and checks this call if that is due and possible."""
         self._refresh()
         check, key = self._current_check(), shapes_of(inputs, target)
-        if check.is_due(key) and is_eager() and all(map(has_values, tensors_in(inputs))):
-            check.check(self._trial(target, inputs), key)
+        if check.is_due(key) and is_eager():
+            tensors = tensors_in(inputs)
+            if all(map(has_values, tensors)) and not check.is_repeated(key, tensors):
+                check.check(self._trial(target, inputs), key)
         while check.unsaid:
             warnings.warn(check.unsaid.pop(), stacklevel=7)
         return check

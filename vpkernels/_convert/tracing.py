@@ -1,6 +1,7 @@
 """What `torch.compile` and `torch.export` need before they trace a converted model."""
 
 import dataclasses
+import inspect
 import weakref
 from types import FunctionType, MethodType
 from typing import Any
@@ -52,14 +53,40 @@ class ModelDependencies:
             assert children[name] is child
 
 
-def register(model: nn.Module) -> None:
+class _CompiledRhos:
+    """A compiled graph reads ρ as data, except that it has no product for a ρ of 0."""
+
+    def __init__(self, table: Any, model: int) -> None:
+        self.table, self.model = table, model
+        assert table.departures >= 0  # since Dynamo has read it, it traces again when that changes
+
+    def __getitem__(self, site: str) -> Tensor | float:
+        return 0.0 if _is_zero(self.model, site) else self.table.tensors[site]
+
+
+@torch.compiler.assume_constant_result
+def _is_zero(model: int, site: str) -> bool:
+    return models[model].rho.numbers[site] == 0
+
+
+def with_signature(forward: Any, module: nn.Module, net: nn.Module) -> MethodType:
+    """`forward` as a method of `module` with the arguments of `net`'s, by which an export names its
+    inputs and matches `dynamic_shapes`."""
+    if not is_scripted(net):
+        signature = inspect.signature(net.forward)
+        first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+        forward.__signature__ = inspect.Signature([first, *signature.parameters.values()])
+    return MethodType(forward, module)
+
+
+def register(model: nn.Module, net: nn.Module) -> None:
     """Lets the constant functions find the model, and gives it a `forward` with code of its own.
 
     Dynamo compiles one piece of code at most eight times, and it compiles each model apart.
     """
     models[id(model)], shared = model, type(model).forward
     own = FunctionType(shared.__code__.replace(), shared.__globals__)
-    model.forward = MethodType(own, model)
+    model.forward = with_signature(own, model, net)
 
 
 def follow_the_model(model: Any) -> None:
@@ -98,10 +125,9 @@ def traced_call(model: Any, inputs: Inputs) -> Any:
     plan = estimator.copy.plan
     if is_exporting() and options.seed is None:  # an exported program holds no generator
         options = dataclasses.replace(options, seed=0)
-    # A compiled model reads ρ as data. An exported one has it fixed, and no product for a 0.
-    request = Request(
-        options, model.rho.numbers if is_exporting() else model.rho.tensors, model.rho.terms
-    )
+    table = model.rho
+    rhos = table.numbers if is_exporting() else _CompiledRhos(table, id(model))
+    request = Request(options, rhos, table.terms, joins_functions=table.joins_functions)  # type: ignore[arg-type]
     inputs = map_leaves(cloned, inputs) if plan.changes_arguments else inputs
     output = estimator.run_copy(plan, inputs, request).output
     if plan.writes_attributes:
