@@ -7,7 +7,7 @@ import vpkernels
 
 PACKAGE = Path(vpkernels.__file__).parent / "_convert"
 ORDER = """
-    format_1 core copying reference rules noise methods intercept estimator resampling sampler
+    format_1 core copying reference rules noise methods intercept resampling estimator sampler
     classify accuracy trials verdict spot_check tracing weight_var stored rho_table choice storage
     model convert __init__
 """.split()  # noqa: SIM905

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
 from .._compat import is_eager
 from .copying.model import check_modules, is_scripted
 from .copying.objects import cloned, deep_copy, is_flat
-from .core.errors import UnsupportedObject, describe
+from .core.errors import Unsupported, UnsupportedObject, describe
 from .core.method import Request
 from .core.options import Options
 from .core.structure import map_leaves
@@ -19,6 +19,7 @@ from .methods.table import method_entry
 from .noise.cache import PlanCache, form_of
 from .noise.plan import Plan
 from .reference import Inputs
+from .resampling import attached, gradient_sources
 
 
 class Estimate(NamedTuple):
@@ -64,7 +65,19 @@ class Estimator:
 
     def propagate(self, inputs: Inputs, request: Request) -> Estimate:
         """The moments by the method of the request, in one run of the copy."""
-        return self.planned(inputs, lambda plan: self.run(plan, inputs, request))
+        found = self.planned(inputs, lambda plan: self.run(plan, inputs, request))
+        method = request.options.method
+        if method_entry(method).exports:
+            return found
+
+        def refuse(*_: Any) -> NoReturn:  # or the rest of a loss would give a gradient in silence
+            raise Unsupported(
+                f"the {method} method has no gradients. Use the forward method or sampling, or "
+                "call the model under torch.no_grad()"
+            )
+
+        sources = gradient_sources(self.copy.attributes.tensors, inputs)
+        return found._replace(output=attached(found.output, sources, refuse)) if sources else found
 
     def run(self, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
         is_sampled = method_entry(request.options.method).is_sampled

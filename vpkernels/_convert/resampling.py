@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._compat import is_eager
 from .._moments import Moments, widen
 from .core.structure import leaves, map_leaves
 
@@ -29,6 +30,14 @@ class _Attach(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple:
         return None, None, *ctx.pull_back(ctx.saved_tensors, grads), *[None] * ctx.results
+
+
+def gradient_sources(tensors: Sequence[Tensor], inputs: Any) -> list[Tensor]:
+    """Those of a model's tensors and of its inputs for which a call now records gradients."""
+    if not (torch.is_grad_enabled() and is_eager()):
+        return []
+    given = [t for x in leaves(inputs) for t in (x if isinstance(x, Moments) else [x])]
+    return list({id(t): t for t in (*tensors, *given) if t.requires_grad}.values())
 
 
 def attached(output: Any, sources: list[Tensor], pull_back: Callable[..., Sequence]) -> Any:

@@ -22,7 +22,7 @@ from .methods.sampling.statistics import GroupedMoments, group_size
 from .noise.cache import tensors_in
 from .noise.plan import Plan
 from .reference import Inputs, Recipe, Reference
-from .resampling import attached, resampled_gradients
+from .resampling import attached, gradient_sources, resampled_gradients
 
 
 def is_float_tensor(value: Any) -> bool:
@@ -31,10 +31,7 @@ def is_float_tensor(value: Any) -> bool:
 
 def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
     """The sampled moments of the model's output, with gradients where they are recorded."""
-    sources = []
-    if torch.is_grad_enabled() and is_eager():
-        given = [t for x in leaves(inputs) for t in (x if isinstance(x, Moments) else [x])]
-        sources = [t for t in (*estimator.copy.attributes.tensors, *given) if t.requires_grad]
+    sources = gradient_sources(estimator.copy.attributes.tensors, inputs)
     if sources and request.options.seed is None:
         request = request._replace(
             options=dataclasses.replace(request.options, seed=next_key(None))
@@ -46,7 +43,6 @@ def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
     found = leaving_modes_clean(lambda: estimator.planned(inputs, estimate), lambda: None)
     if not sources:
         return found
-    sources = list({id(t): t for t in sources}.values())
     pull_back = _pull_back(estimator, found, inputs, request, sources)
     return found._replace(output=attached(found.output, sources, pull_back))
 
