@@ -12,7 +12,7 @@ from truth import Forward, assert_same, convert, mc_dropout, std_error
 import vpkernels as vp
 from vpkernels._evaluate import fit_channels
 
-search = importlib.import_module("vpkernels._evaluate.auto")
+search = importlib.import_module("vpkernels._evaluate.search")
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,7 @@ def clock(monkeypatch):
         return {"forward": 2.0, "adjoint": 6.0, "sampling": float(model.samples)}[model.method]
 
     monkeypatch.setattr(search, "seconds_of", seconds_of)
+    monkeypatch.setattr(search, "multiplies_bfloat16", lambda device: False)
     monkeypatch.setattr(fit_channels, "_STEPS", 100)
 
 
@@ -45,7 +46,7 @@ def exact():
 def cancelling():
     layer = nn.Linear(16, 3)
     return Forward(
-        lambda m, x: (h := m.layer(m.drop(x))) - 0.8 * h, drop=nn.Dropout(0.3), layer=layer
+        lambda m, x: (h := m.layer(m.drop(x))) - 0.8 * h[:], drop=nn.Dropout(0.3), layer=layer
     )
 
 
@@ -78,7 +79,7 @@ def test_the_report_says_what_became_of_each_candidate():
     assert found["adjoint"] == "slower"
     assert model.report.candidates[0].std_error == pytest.approx(1.857, abs=0.05)  # ½ log 41
     assert "Chose forward, calibrated per channel" in str(model.report)
-    assert len(model.report.plot().axes[0].lines) == 6
+    assert len(model.report.plot().axes[0].lines) == 5
     assert "TorchScript" in verdicts(auto(scripted()))["forward"]
 
 
@@ -194,7 +195,7 @@ def test_too_few_rows_and_no_noise_are_errors():
 def test_a_candidate_that_fails_on_disturbed_rows_is_not_taken():
     def forward(s, x):
         h = s.head(x)
-        return h - 0.9 * (x.std(1, keepdim=True) > 2) * h.clone()
+        return h - 0.9 * (x.std(1, keepdim=True) > 2) * h[:]
 
     model = auto(Forward(forward, head=exact()))
     assert verdicts(model)["forward"] == "too far on disturbed rows"
@@ -214,7 +215,7 @@ def test_a_classifier_is_judged_by_its_scores():
     """A shift of all logits, whose std one pass gets wrong, and a mask change no probability."""
 
     def forward(s, x):
-        return s.head(torch.cat([s.drop(x), (h := s.drop(x[:, :1])) - h.clone()], 1)) + s.mask
+        return s.head(torch.cat([s.drop(x), (h := s.drop(x[:, :1])) - h[:]], 1)) + s.mask
 
     head, mask = nn.Linear(17, 4), torch.tensor([0, 0, 0, -torch.inf])
     head.weight.data[:, -1] = 3

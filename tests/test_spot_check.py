@@ -24,7 +24,7 @@ def exact():
 def cancelling(share=0.9):
     """One pass takes the two terms as independent, which makes the std 13 times too large."""
     return Forward(
-        lambda s, x: (h := s.head(x)) - s.share * h.clone(), head=exact(), share=torch.tensor(share)
+        lambda s, x: (h := s.head(x)) - s.share * h[:], head=exact(), share=torch.tensor(share)
     )
 
 
@@ -116,7 +116,7 @@ def test_a_calibration_that_goes_stale_is_found(change, monkeypatch):
 
     def forward(s, x):  # a gain fits the cancellation only while the two terms keep their shares
         h = s.head(x)
-        return (h - s.share * h.clone() + s.other(x)) @ s.mix
+        return (h - s.share * h[:] + s.other(x)) @ s.mix
 
     members = {"head": exact(), "other": exact(), "mix": torch.eye(4)}
     net, x = Forward(forward, share=nn.Parameter(torch.tensor(0.5)), **members), torch.randn(320, 8)

@@ -124,6 +124,17 @@ Sampler = Callable[[int], list[Moments]]
 """From a number of samples to each output's moments, by new draws at every call."""
 
 
+def pair_errors(a: Moments, b: Moments) -> Tensor:
+    """The squared std error and mean error between two estimates, as (2, noisy values)."""
+    var = (a.var + b.var) / 2
+    floor, is_noisy = variance_floor(var), (var > 0) & var.isfinite()
+    # For each value that moved in one run only, about two more moved in neither.
+    rarity = torch.where(torch.minimum(a.var, b.var) > floor, 1, 3)
+    std = rarity * log_std_ratio(a.var, b.var, floor).square()
+    mean = (widen(a.mean) - b.mean).square() / var.clamp_min(floor)
+    return torch.stack([std[is_noisy], mean[is_noisy]]).cpu()
+
+
 def own_error(sampler: Sampler, count: int) -> Agreement:
     """The errors of `count` samples, from how pairs of runs differ, for the worst output."""
     squares: list[list[Tensor]] = []
@@ -132,13 +143,7 @@ def own_error(sampler: Sampler, count: int) -> Agreement:
         pairs = list(zip(sampler(count), sampler(count), strict=True))
         squares = squares or [[] for _ in pairs]
         for found, (a, b) in zip(squares, pairs, strict=True):
-            var = (a.var + b.var) / 2
-            floor, is_noisy = variance_floor(var), (var > 0) & var.isfinite()
-            # For each value that moved in one run only, about two more moved in neither.
-            rarity = torch.where(torch.minimum(a.var, b.var) > floor, 1, 3)
-            std = rarity * log_std_ratio(a.var, b.var, floor).square()
-            mean = (widen(a.mean) - b.mean).square() / var.clamp_min(floor)
-            found.append(torch.stack([std[is_noisy], mean[is_noisy]]).cpu() / 2)
+            found.append(pair_errors(a, b) / 2)
         sizes = [min(a.var.numel(), _VALUES_PER_ROW * len(_by_row(a.var))) for a, _ in pairs]
         if (independent := independent + max(min(sizes, default=0), 1)) >= 128:
             break

@@ -109,7 +109,8 @@ class ModelAdapter:
         assert self.converted is not None
         rhos, terms = fit or self.fit()
         fields: Any = {"observer": observer, "keeps_graph": torch.is_grad_enabled()}
-        return Request(self.converted._estimator.options, rhos, terms, **fields)
+        request = self.converted._request(self.converted._estimator.options, **fields)
+        return request._replace(rhos=rhos, terms=terms)
 
     def outputs(self, inputs: Inputs, fit: Fit | None = None) -> list[Moments]:
         """The moments that are judged, under this calibration or the present one."""

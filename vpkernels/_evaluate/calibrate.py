@@ -106,15 +106,19 @@ def fit_and_store(
     budget: Budget,
     progress: bool,
     seed: int | None,
+    aim: float | None = None,
 ) -> CalibrationReport:
-    """The new calibration replaces the present one only if it is better on held-out rows."""
+    """The new calibration replaces the present one only if it is better on held-out rows.
+
+    A fit per channel goes on for longer while its error is falling toward `aim`.
+    """
     (kept, held), present = split(examples), adapter.fit()
     if not any(from_every_rank(any(e.counted(y).var.numel() for e in held for y in e.sampled))):
         kept = held = examples  # a single value cannot be shared out
     if per == "site":
         fit = fit_sites(adapter, kept, progress)
     else:
-        fit = fit_channels(adapter, kept, held, budget, progress, seed)
+        fit = fit_channels(adapter, kept, held, budget, progress, seed, aim)
     before = _measured(adapter, present, held)
     after = _measured(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), held)
     if after is None or after.error() == math.inf:
