@@ -5,12 +5,12 @@ some cell runs this loop on its own two kernels.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat import pytree, scan
+from ..._compat import scan
 from ..._moments import Pair, product, widen
 from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
 from .activations import activate
@@ -128,6 +128,20 @@ def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activ
     return State(*act(*_joint(from_x, from_h, rho), activation), state.c_mean, state.c_var)
 
 
+def _advanced(
+    layer: Layer, from_x: Planes, old: State, affine: Callable[..., Planes], act: Activate
+) -> State:
+    """The state after one step."""
+    dtype = old.h_mean.dtype
+    from_h = affine(*old[:2], layer.w_hh, layer.b_hh, layer.rho, layer.recurrent_dropout)
+    new = _step(layer, from_x, from_h, old, act)
+    h = new.h_mean.to(dtype), new.h_var
+    if layer.w_hr is not None:
+        rho = layer.projection_rho
+        h = affine(*h, layer.w_hr, None, rho, 0.0).moments(rho)
+    return State(h[0].to(dtype), h[1], new.c_mean, new.c_var)
+
+
 def run_steps(
     layer: Layer,
     from_x: Planes,
@@ -137,17 +151,11 @@ def run_steps(
     act: Activate = activate,
 ) -> tuple[Pair, State]:
     """The steps whose input planes are given. The state has a row for every sequence."""
-    outputs, dtype, steps = [], state.h_mean.dtype, _split(from_x, sizes, 0)
+    outputs, steps = [], _split(from_x, sizes, 0)
     for part in steps[::-1] if layer.reverse else steps:
-        old = state.first_rows(part.centre.shape[0])
-        from_h = affine(*old[:2], layer.w_hh, layer.b_hh, layer.rho, layer.recurrent_dropout)
-        new = _step(layer, part, from_h, old, act)
-        h = new.h_mean.to(dtype), new.h_var
-        if layer.w_hr is not None:
-            rho = layer.projection_rho
-            h = affine(*h, layer.w_hr, None, rho, 0.0).moments(rho)
-        outputs.append((h[0].to(dtype), h[1]))
-        state = state.with_first_rows(State(*outputs[-1], new.c_mean, new.c_var))
+        new = _advanced(layer, part, state.first_rows(part.centre.shape[0]), affine, act)
+        outputs.append(new[:2])
+        state = state.with_first_rows(new)
     means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
     return (torch.cat(means), torch.cat(variances)), state
 
@@ -172,12 +180,18 @@ def run_layer(
     return out, state._replace(c_mean=state.c_mean.to(mean.dtype))
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 def scan_layer(layer: Layer, mean: Tensor, var: Tensor | None, state: State) -> tuple[Pair, State]:
     """`run_layer` for full steps, as one loop in a graph. Unrolled, it would take minutes."""
     batch, dtype = state.h_mean.shape[0], mean.dtype
-    if torch.onnx.is_in_onnx_export():  # whose exporter fails on a loop that records gradients
-        given = mean, var, layer, state
-        mean, var, layer, state = pytree.tree_map_only(Tensor, Tensor.detach, given)
+    # torch cannot export the loop's backward pass. This 0, whose gradient is NaN, makes that show.
+    tracked = [t for t in (mean, var, *layer[:5], *state) if t is not None and t.requires_grad]
+    poison = sum([(0 * t.flatten()[:1].sum()).sqrt() for t in tracked if torch.is_grad_enabled()])
+    mean, var, state = mean.detach(), _detached(var), State(*map(_detached, state))
+    layer = Layer._make([_detached(field) for field in layer])
     from_x = planes(mean, var, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
     by_step = [t.unflatten(0, (-1, batch)) for t in from_x if t is not None]
     # A loop in ONNX cannot carry a c without elements.
@@ -185,11 +199,10 @@ def scan_layer(layer: Layer, mean: Tensor, var: Tensor | None, state: State) -> 
 
     def step(old: list[Tensor], own: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         now = State(*old, *state[len(old) :])
-        out, new = run_steps(layer, Planes(*[*own, None][:3]), [old[0].shape[0]], now)
-        return [t.clone() for t in new[: len(old)]], list(out)
+        new = _advanced(layer, Planes._make([*own, None][:3]), now, planes, activate)
+        return list(new[: len(old)]), [t.clone() for t in new[:2]]
 
     last, out = scan(step, [t.clone() for t in carried], by_step, reverse=layer.reverse)
-    state = State(*last, *state[len(last) :])
-    return (out[0].flatten(0, 1), out[1].flatten(0, 1)), state._replace(
-        c_mean=state.c_mean.to(dtype)
-    )
+    h_mean, h_var, c_mean, c_var = [t + poison for t in (*last, *state[len(last) :])]
+    means, variances = [t.flatten(0, 1) + poison for t in out]
+    return (means, variances), State(h_mean, h_var, c_mean.to(dtype), c_var)
