@@ -28,7 +28,10 @@ def add(a: Value, b: Value, *, rho: Rho = 0.0) -> Moments:
     total = a + b
     if a is b or not is_correlated(rho):
         return total
-    return Moments(total.mean, total.var + 2 * rho * std_of(widen(a.var)) * std_of(widen(b.var)))
+    stds = std_of(widen(a.var)), std_of(widen(b.var))
+    if isinstance(rho, Tensor):
+        return Moments(total.mean, total.var + 2 * rho * stds[0] * stds[1])
+    return Moments(total.mean, torch.addcmul(total.var, *stds, value=2 * rho))
 
 
 def add_scaled(a: Any, b: Any, alpha: float, rho: Rho) -> Moments:
@@ -103,6 +106,12 @@ def bilinear_moments(
     rho = checked_rho(rho, a_mean)
     if a_var is None and b_var is not None:
         return bilinear_moments(lambda left, right: product(right, left), b, a, rho)
+    if a_var is not None and b_var is not None and not is_correlated(rho):
+        with without_autocast(a_var):  # vₐ (m_b² + v_b) + mₐ² v_b, in two products
+            a_wide, b_wide = widen(a_mean), widen(b_mean)
+            var = product(a_var, torch.addcmul(b_var, b_wide, b_wide))
+            var = var + product(a_wide.square(), b_var)
+        return Moments(product(a_mean, b_mean), var)
     out, var = contract(lambda x, w, _: product(x, w), a_mean, a_var, b_mean, None, rho).moments(
         rho
     )

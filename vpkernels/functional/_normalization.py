@@ -76,7 +76,7 @@ class Grouping(NamedTuple):
             squares = self._across(lengths.square() / self.groups[-1])
         else:
             squares = self._average(centred.square())
-        scale = torch.rsqrt(squares + noise * (1 - 1 / n) + self.eps)
+        scale = torch.rsqrt(torch.add(squares, noise, alpha=1 - 1 / n) + self.eps)
         y = times(centred, scale)
         if not is_rough:
             weighted = y * v

@@ -115,17 +115,19 @@ class PerChannel(Forward):
         the dropout of the weights, which does not keep their sum."""
         site, payload = self._attention_site(), weights.payload(self)
         (a, w), p = pair(payload.source), payload.dropout
-        v, v_var = pair(self.open(values))
+        v, v_var = [t.contiguous() for t in pair(self.open(values))]  # once, for all five products
         context = contraction(a, v)
         with without_autocast(w):
             a, v, c = widen(a), widen(v), widen(context)
             second, square = torch.addcmul(w, a, a), v.square()
-            moved = contraction(w, square) + c * (
-                c * contraction(w, torch.ones_like(v)) - 2 * contraction(w, v)
-            )
+            pull = c * contraction(w, torch.ones_like(v))
+            pull = torch.add(pull, contraction(w, v), alpha=-2)
+            moved = torch.addcmul(contraction(w, square), c, pull)
             noise = torch.add(v_var, square, alpha=p).div_(1 - p) if p < 1 else 0 * v_var
             var = contraction(second, noise) + moved.clamp_min(0)
-        return self.close(self._corrected(site, Step(Moments(context * (p < 1), var))))
+        return self.close(
+            self._corrected(site, Step(Moments(context if p < 1 else 0 * context, var)))
+        )
 
     def recurrent(self, stack: Stack, x: Packed) -> Result:
         out, h, c = super().recurrent(stack, x)
