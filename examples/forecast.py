@@ -43,7 +43,7 @@ print(
 )
 
 figure, axis = plt.subplots(figsize=(8, 3.6), layout="constrained")
-ahead, own = range(48, 72), vp.scores.interval(value, 0.9)
+ahead, own = range(48, 72), vp.scores.interval(value, 0.9, noise_var=0)
 axis.fill_between(
     ahead, low[0], high[0], alpha=0.2, color="C0", label="with the observations' noise"
 )

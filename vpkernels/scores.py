@@ -109,11 +109,18 @@ def gaussian_nll(output: Value, target: Tensor, noise_var: float | Value = 0.0) 
     return ((2 * math.pi * var).log() + (target - mean).square() / var) / 2
 
 
-def interval(output: Value, coverage: float = 0.95, noise_var: float | Value = 0.0) -> Pair:
+def interval(output: Value, coverage: float = 0.95, noise_var: float | Value | None = None) -> Pair:
     """The ends of the central Gaussian interval that holds `coverage` of the probability.
 
-    Both have `output`'s shape. `noise_var` is as for `gaussian_nll`.
+    Both have `output`'s shape. `noise_var` is as for `gaussian_nll`, and must be given.
+    `vp.conformal` fits it, and gives intervals that are known to cover the targets.
     """
+    if noise_var is None:
+        raise TypeError(
+            "interval needs noise_var, the variance of the targets' own noise, without which it "
+            "would miss most targets. vp.conformal fits it. Pass noise_var=0 for an interval of "
+            "the model's output alone"
+        )
     if not 0 < coverage < 1:
         raise ValueError(f"coverage must be between 0 and 1, got {coverage}")
     mean, var = _predictive(output, noise_var)
