@@ -234,6 +234,11 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     return is_built and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def register_result(kind: type) -> None:
+    """Lets an exported program that returns this named tuple be saved."""
+    pytree._register_namedtuple(kind, serialized_type_name=f"vpkernels.{kind.__name__}")
+
+
 def is_surely(condition: Any) -> bool:
     """Whether a condition on sizes holds for every input of the graph. It adds no guard."""
     return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)

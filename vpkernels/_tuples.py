@@ -1,12 +1,11 @@
 """`vp.as_tuples`: a model whose results hold no class of ours, for exporting."""
 
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any
 
 from torch import nn
 
-from ._convert.tracing import with_signature
+from ._convert.tracing import give_own_forward
 from ._moments import Moments
 
 
@@ -24,8 +23,7 @@ class _AsTuples(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.training = model, model.training
-        shared = type(self).forward
-        self.forward = with_signature(FunctionType(shared.__code__, globals()), self, model)  # type: ignore[method-assign]
+        give_own_forward(self, model.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _plain(self.model(*args, **kwargs))

@@ -6,20 +6,20 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from .._options import Approx
-from .copying.model import unwrapped
+from .copying.model import module_and_entry
 from .core.options import make_options
 from .model import Converted
 from .weight_var import checked_weight_var
 
 
 def convert(
-    net: nn.Module,
+    net: nn.Module | Callable[..., Any],
     *,
     rho: float | None = None,
     approx: Approx = "exact",
     method: Literal["forward", "adjoint", "sampling"] | None = None,
     check: bool = True,
-    weight_var: Mapping[str, Tensor] | None = None,
+    weight_var: Mapping[str, Tensor] | Tensor | None = None,
     training: Mapping[str, bool] | None = None,
     noise: Sequence[str] | None = None,
     outputs: Callable[[Any], Any] | None = None,
@@ -37,14 +37,15 @@ def convert(
     Its `method` and `report` say which, and why.
 
     Args:
-        net: The trained model.
+        net: The trained model, or a method of it such as `net.predict`.
         rho: The ρ of every site that `calibrate` has not fitted; by default 0.
         approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
         method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
             value. "sampling" is MC dropout itself, batched, and takes any model. A named method
             always runs, and warns if it is far off.
         check: False skips the spot check.
-        weight_var: Posterior variances of linear and convolution parameters, by parameter name.
+        weight_var: Posterior variances of parameters, by their names. It may also be one flat
+            vector as laplace-torch gives it, for all trainable parameters or for the last layer.
         training: Module paths to run as in training (True) or evaluation, where that is unclear.
         noise: Glob patterns: only the noise of modules whose path, or an ancestor's, matches is on.
         outputs: A function of torch ops applied to `net`'s result, to choose what is returned.
@@ -54,12 +55,12 @@ def convert(
         seed: With one, the sampling method draws the same masks at every call.
         bfloat16: Whether the sampling method runs linear layers and convolutions in bfloat16.
     """
-    net = unwrapped(net)
+    net, entry = module_and_entry(net)
     options = make_options(
         checked_weight_var(net, weight_var), training, noise,
         method="forward" if method is None else method,
         check=bool(check), falls_back=method is None and rho is None, approx=approx,
         outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
-        bfloat16=bool(bfloat16),
+        bfloat16=bool(bfloat16), entry=entry,
     )  # fmt: skip
     return Converted(net, 0.0 if rho is None else rho, options)

@@ -9,7 +9,7 @@ from torch import nn
 from .._compat import is_eager
 from .copying.model import check_modules, is_scripted
 from .copying.objects import cloned, deep_copy, is_flat
-from .core.errors import Unsupported, UnsupportedObject, describe
+from .core.errors import NeedsOption, Refusal, Unsupported, UnsupportedObject, describe
 from .core.method import Request
 from .core.options import Options
 from .core.structure import map_leaves
@@ -21,6 +21,8 @@ from .noise.plan import Plan
 from .reference import Inputs
 from .resampling import attached, gradient_sources
 
+_WITH_WEIGHT_RULE = (nn.Linear, nn.modules.conv._ConvNd)
+
 
 class Estimate(NamedTuple):
     """A call's result, and how it came about."""
@@ -30,12 +32,21 @@ class Estimate(NamedTuple):
     run: Run | None  # None if the samples were drawn by a loop
 
 
-def _refusal_of_scripts(net: nn.Module) -> UnsupportedObject | None:
+def _one_pass_refusal(net: nn.Module, options: Options) -> Refusal | None:
+    """Why only sampling can take this model, as far as that shows before any call."""
     for path, module in net.named_modules():
         if is_scripted(module):
             return UnsupportedObject(
                 f"{describe(path, module)} is TorchScript, whose calls cannot be seen; use the "
                 'Python model, or method="sampling"'
+            )
+    for name in options.weight_var:
+        path, _, attribute = name.rpartition(".")
+        owner = net.get_submodule(path)
+        if not isinstance(owner, _WITH_WEIGHT_RULE) or attribute not in ("weight", "bias"):
+            return NeedsOption(
+                f"weight_var names {name!r}, a parameter of {describe(path, owner)}; only weights "
+                'and biases of linear layers and convolutions have a rule. Use method="sampling"'
             )
     return None
 
@@ -46,10 +57,10 @@ class Estimator:
     def __init__(self, net: nn.Module, options: Options, plans: PlanCache | None = None) -> None:
         check_modules(net)
         self.net, self.options = net, options
-        self.refusal = _refusal_of_scripts(net)  # by the methods that must see every call
+        self.refusal = _one_pass_refusal(net, options)
         if not (method_entry(options.method).is_sampled or options.falls_back) and self.refusal:
             raise self.refusal
-        self.copy = InstrumentedCopy(net, options.outputs, options.weight_var)
+        self.copy = InstrumentedCopy(net, options)
         self.plans = PlanCache(net, options) if plans is None else plans
         self.why_looped: Exception | None = None  # once sampling has failed to batch the model
 

@@ -1,5 +1,6 @@
 """The module that `vp.convert` returns."""
 
+import copy
 import dataclasses
 import threading
 import warnings
@@ -39,12 +40,11 @@ def _option(name: str) -> Any:
     def change(self: "Converted", value: Any) -> None:
         named: Any = {"falls_back": False} if name == "method" else {}
         options = dataclasses.replace(self._estimator.options, **{name: value}, **named)
+        if name != "seed":
+            return self._restart(options)
         self._build(options)
-        if name == "seed":
-            self._check.options = options
-            self._check.adopt(self._check.verdict)
-        else:
-            self._adopt(storage.OwnState(options, SpotCheck(options), None))
+        self._check.options = options
+        self._check.adopt(self._check.verdict)
 
     return property(lambda self: getattr(self._current_check().running, name), change)
 
@@ -105,9 +105,22 @@ class Converted(Switchable):
         self._warned: set[str] = set()
         self._build(state.options, net)
         self._adopt(state)
-        tracing.register(self, net)
+        tracing.models[id(self)] = self
         if _after_loading not in self._load_state_dict_post_hooks.values():
             self.register_load_state_dict_post_hook(_after_loading)
+
+    def _restart(self, options: Options) -> None:
+        """Takes other options, and forgets what was found about the old ones."""
+        self._build(options)
+        self._adopt(storage.OwnState(options, SpotCheck(options), None))
+
+    def _twin(self) -> "Converted":
+        """Another converted model of the same network, with this calibration and verdict."""
+        options, check, _ = self._own_state()
+        twin = Converted(self._estimator.net, 0.0, options)
+        twin.rho = copy.deepcopy(self.rho)
+        twin._adopt(storage.OwnState(options, SpotCheck.loaded(options, check.saved()), None))
+        return twin
 
     def _adopt(self, state: storage.OwnState) -> None:
         """Takes this verdict and report to be those of the present weights and calibration."""
@@ -125,16 +138,19 @@ class Converted(Switchable):
     def _build(self, options: Options, net: nn.Module | None = None) -> None:
         """Makes the private copies. What has been observed is kept if it still holds."""
         plans, has_changed = None, net is None and self._is_outdated()
+        is_new_entry = net is not None or options.entry != self._estimator.options.entry
         if net is None:
             net, plans = self._estimator.net, self._estimator.plans
             plans = plans if plans.serves(options) and not has_changed else None
         with torch.inference_mode(False):
             estimator = Estimator(net, options, plans)
             muted_paths(estimator.copy.modules, options)
-            self._plain = ModelCopy(net, options.outputs)
+            self._plain = ModelCopy(net, options.outputs, entry=options.entry)
         by_scope = [(*s.weight_sites.values(), *s.op_sites.values()) for s in estimator.copy.scopes]
         self.rho.fit_to([site for sites in by_scope for site in sites], traits_of(net))
         self._estimator, self.net = estimator, estimator.copy.root
+        if is_new_entry:
+            tracing.give_own_forward(self, getattr(net, options.entry))
         self._dependencies = tracing.ModelDependencies(net)
         if has_changed:
             self._check.watch(net, has_changed=True)
@@ -251,7 +267,8 @@ class Converted(Switchable):
             return self._plain(*args, **kwargs)
         estimator, plain = self._refresh(), self._plain
         if any(map(is_scripted, plain.modules.values())):  # the user's own must keep their flags
-            plain = ModelCopy(estimator.net, estimator.options.outputs, with_own_scripts)
+            options = estimator.options
+            plain = ModelCopy(estimator.net, options.outputs, with_own_scripts, options.entry)
         return plain(*args, **kwargs)
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
@@ -312,9 +329,12 @@ class Converted(Switchable):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As torch's, except that a state that is refused changes nothing."""
+        self._try_loading(state_dict, strict)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _try_loading(self, state_dict: Mapping[str, Any], strict: bool) -> None:
         storage.loaded_state(state_dict, self._refresh(), self.rho)
         storage.try_loading(state_dict, self._estimator.net, self.rho, strict)
-        return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         saved = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}

@@ -84,8 +84,8 @@ def with_dropout(is_on: bool, func: Any, args: tuple, kwargs: dict[str, Any]) ->
 class Reference:
     """Draws a model's output, each time from the user's model and arguments as they are.
 
-    `select` and `weight_var` are `convert`'s `outputs` and `weight_var`. If `observer` is set, it
-    gets each module's path and output.
+    `select` and `weight_var` are `convert`'s `outputs` and `weight_var`, and `entry` names the
+    method to call. If `observer` is set, it gets each module's path and output.
     """
 
     def __init__(
@@ -94,10 +94,11 @@ class Reference:
         recipe: Recipe,
         select: Callable[[Any], Any] | None = None,
         weight_var: Mapping[str, Tensor] = {},
+        entry: str = "forward",
     ) -> None:
         self.originals: dict[Tensor, Tensor] = {}  # by the tensor that shares its memory here
         with torch.inference_mode(False):
-            self.copy = ModelCopy(net, select, self._alias)
+            self.copy = ModelCopy(net, select, self._alias, entry)
             self.guard = WriteGuard(list(self.originals))
             if recipe.calls_train:
                 self._train()

@@ -73,7 +73,8 @@ class RhoTable(nn.Module):
             self._store(site, stored_rho(rho))
 
     def _store(self, site: str, rho: Tensor) -> None:
-        self.departures += self.numbers[site] == 0 and rho.item() != 0
+        if self.numbers[site] == 0 and rho.item() != 0:
+            self.departures += 1
         self.tensors[site], self.numbers[site] = hand_over(self.tensors[site], rho), rho.item()
 
     def reset(self, default: float = 0.0) -> None:

@@ -164,7 +164,7 @@ def looped(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -
 
 def _reference(estimator: Estimator, recipe: Recipe) -> Reference:
     options = estimator.options
-    return Reference(estimator.net, recipe, options.outputs, options.weight_var)
+    return Reference(estimator.net, recipe, options.outputs, options.weight_var, options.entry)
 
 
 def _finished(output: Any, then: Callable[[Any], Any] | None) -> Any:

@@ -26,7 +26,7 @@ from .verdict import Verdict
 LIMIT = 0.22  # between an error of 0.15, which should pass, and one of 0.3, which must not
 _SURELY_CLOSE, _SURELY_FAR, _SURENESS = 0.3 / LIMIT, 0.15 / LIMIT, 2.5
 _FIRST_DRAWS, _MOST_DRAWS, _MOST_PROVISIONAL_DRAWS = 16, 256, 64
-_SETTLING_ROWS = 8
+SETTLING_ROWS = 8
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLING_ERROR = 30, 2000, 0.2
 _KEY = 0x5B07  # of the reference's draws: the same program gets the same verdict
 
@@ -106,15 +106,15 @@ class SpotCheck:
 
     def is_due(self, key: tuple | None) -> bool:
         """Whether `check` may have anything to do for a call with this kind and these shapes."""
-        return self.options.check and not (self._is_at_rest() and key in self.settled)
+        return self.options.check and not (self.is_at_rest() and key in self.settled)
 
-    def _is_at_rest(self) -> bool:
+    def is_at_rest(self) -> bool:
         return not self.changes and versions_of(self.weights) == self.versions
 
     def is_repeated(self, key: tuple | None, tensors: list[Tensor]) -> bool:
         """Whether the call is the last one again, as in a warm-up, and so can add no evidence."""
         latest = self.latest
-        return latest[:1] == (key,) and self._is_at_rest() and all(map(_equal, latest[1], tensors))
+        return latest[:1] == (key,) and self.is_at_rest() and all(map(_equal, latest[1], tensors))
 
     def has_seen(self, kind: str, form: tuple) -> bool:
         return not self.options.check or repr((kind, form)) in self.tallies
@@ -140,7 +140,7 @@ class SpotCheck:
         return [t.failure for t in tallies if t.failure and (t.is_settled or not settled_only)]
 
     def _judge(self, trial: Trial, tally: _Tally, rows: set[int]) -> None:
-        is_settled = len(tally.rows | rows) >= _SETTLING_ROWS
+        is_settled = len(tally.rows | rows) >= SETTLING_ROWS
         if self.options.falls_back and (earlier := self._failures(settled_only=True)):
             verdict, is_settled = earlier[0], True
         else:
@@ -180,7 +180,7 @@ class SpotCheck:
             if [y.shape for y in outputs] != [half.moments[0].shape for half in halves]:
                 raise ValueError("the model's outputs have other shapes in training")
             # A batch of equal rows, such as a warm-up on zeros, weighs as one row.
-            kept = slice(None if len(rows) >= _SETTLING_ROWS else 8 * len(rows))
+            kept = slice(None if len(rows) >= SETTLING_ROWS else 8 * len(rows))
             found = [row_errors(y, half)[kept] for y, half in zip(outputs, halves, strict=True)]
             evidence = [[*old, new] for old, new in zip(earlier, found, strict=True)]
             if draws >= most or self._is_clear(evidence, draws):

@@ -58,10 +58,12 @@ class _CompiledRhos:
 
     def __init__(self, table: Any, model: int) -> None:
         self.table, self.model = table, model
-        assert table.departures >= 0  # since Dynamo has read it, it traces again when that changes
 
     def __getitem__(self, site: str) -> Tensor | float:
-        return 0.0 if _is_zero(self.model, site) else self.table.tensors[site]
+        if not _is_zero(self.model, site):
+            return self.table.tensors[site]
+        assert self.table.departures >= 0  # Dynamo has read it, so it traces again at a change
+        return 0.0
 
 
 @torch.compiler.assume_constant_result
@@ -69,24 +71,19 @@ def _is_zero(model: int, site: str) -> bool:
     return models[model].rho.numbers[site] == 0
 
 
-def with_signature(forward: Any, module: nn.Module, net: nn.Module) -> MethodType:
-    """`forward` as a method of `module` with the arguments of `net`'s, by which an export names its
-    inputs and matches `dynamic_shapes`."""
-    if not is_scripted(net):
-        signature = inspect.signature(net.forward)
-        first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
-        forward.__signature__ = inspect.Signature([first, *signature.parameters.values()])
-    return MethodType(forward, module)
+def give_own_forward(module: nn.Module, called: Any) -> None:
+    """Gives a wrapper a `forward` with code of its own, and with the arguments of what it calls.
 
-
-def register(model: nn.Module, net: nn.Module) -> None:
-    """Lets the constant functions find the model, and gives it a `forward` with code of its own.
-
-    Dynamo compiles one piece of code at most eight times, and it compiles each model apart.
+    Dynamo compiles one piece of code at most eight times, and it compiles each model apart. An
+    export names its inputs and matches `dynamic_shapes` by the arguments.
     """
-    models[id(model)], shared = model, type(model).forward
-    own = FunctionType(shared.__code__.replace(), shared.__globals__)
-    model.forward = with_signature(own, model, net)
+    shared = type(module).forward
+    own: Any = FunctionType(shared.__code__.replace(), shared.__globals__)
+    if not isinstance(called, torch.ScriptMethod):  # which has no signature
+        given = inspect.signature(called).parameters.values()
+        first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+        own.__signature__ = inspect.Signature([first, *given])
+    module.forward = MethodType(own, module)
 
 
 def follow_the_model(model: Any) -> None:

@@ -21,7 +21,7 @@ _CHOSEN_HERE = ("method", "samples", "rho", "bfloat16")
 
 
 def auto(
-    net: nn.Module,
+    net: nn.Module | Callable[..., Any],
     batches: Iterable[Any],
     *,
     tolerance: float = 0.1,
@@ -43,7 +43,7 @@ def auto(
     alone.
 
     Args:
-        net: The trained model, which is left as it is.
+        net: The trained model, or a method of it such as `net.predict`. It is left as it is.
         batches: As for `calibrate`: unlabelled inputs like those to come, in batches of the size
             to come, since the fastest method depends on it. A fifth is held out, which must give at
             least 8 values of each output.

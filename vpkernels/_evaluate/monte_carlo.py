@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._convert.accuracy import Halves
-from .._convert.copying.model import ModelCopy, unwrapped, with_own_scripts
+from .._convert.copying.model import ModelCopy, module_and_entry, with_own_scripts
 from .._convert.copying.objects import deep_copy
 from .._convert.core.method import Request
 from .._convert.core.options import Options, make_options
@@ -37,7 +37,7 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
 
 def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator:
     """A sampler of the model. That of a converted model has its options, and shares its plans."""
-    if isinstance(net := unwrapped(model), Converted):
+    if isinstance(net := module_and_entry(model)[0], Converted):
         own = net._refresh()
         options = dataclasses.replace(own.options, method="sampling", bfloat16=False)
         return Estimator(own.net, options, own.plans)
@@ -61,10 +61,11 @@ class ReferenceSampler:
     def plain_call(self, inputs: Inputs) -> Callable[[], Any]:
         """One pass of the model in evaluation, as its user would make it."""
         net, plan = self.estimator.net, self.estimator.plans.plan_for(inputs)
+        entry = self.estimator.options.entry
         if plan.written or plan.changes_arguments or plan.draws_in_evaluation:
-            guarded = Reference(net, plan.plain)  # slower, but it changes nothing
+            guarded = Reference(net, plan.plain, entry=entry)  # slower, but it changes nothing
             return lambda: guarded.without_noise(inputs, Generators(0))
-        plain = ModelCopy(net, None, with_own_scripts)
+        plain = ModelCopy(net, None, with_own_scripts, entry)
         args, kwargs = deep_copy(inputs, lambda x: x.mean if isinstance(x, Moments) else x)
         return lambda: plain(*args, **kwargs)
 
@@ -140,14 +141,14 @@ class ReferenceSampler:
 
 
 def monte_carlo(
-    net: nn.Module,
+    net: nn.Module | Callable[..., Any],
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
     samples: int = 100,
     seed: int | None = None,
     training: Mapping[str, bool] | None = None,
-    weight_var: Mapping[str, Tensor] | None = None,
+    weight_var: Mapping[str, Tensor] | Tensor | None = None,
     noise: Sequence[str] | None = None,
 ) -> Any:
     """The sample mean and variance of `net(*args, **kwargs)`, in the structure of its output.
@@ -157,17 +158,18 @@ def monte_carlo(
     floating-point are those of the model without noise.
 
     Args:
-        net: Any model, or a converted one.
+        net: Any model, a method of one, or a converted model.
         args: One input, or a tuple of arguments. Moments among them are sampled too.
         kwargs: The keyword arguments.
         samples: How many to draw. Memory does not grow with them.
         seed: Makes the result repeatable, and spares the global generator.
         training, weight_var, noise: As for `convert`.
     """
-    net, inputs = unwrapped(net), as_call(args, kwargs)
-    if isinstance(net, Converted) and (training or weight_var or noise is not None):
+    (net, entry), inputs = module_and_entry(net), as_call(args, kwargs)
+    if isinstance(net, Converted) and (training or weight_var is not None or noise is not None):
         raise ValueError("a converted model has its own training, weight_var and noise")
-    given = make_options(checked_weight_var(net, weight_var), training, noise, method="sampling")
+    variances = checked_weight_var(net, weight_var)
+    given = make_options(variances, training, noise, method="sampling", entry=entry)
     estimator = _estimator_of(net, given)
     options = dataclasses.replace(estimator.options, samples=samples, seed=seed)
     plan = estimator.plans.plan_for(inputs)

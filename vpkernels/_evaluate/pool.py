@@ -9,9 +9,19 @@ from torch import Tensor, nn
 from .._convert.classify import Classification
 from .._convert.core.structure import map_leaves
 from .._convert.model import Converted
+from .._convert.reference import Inputs
 from .examples import read_batches
 
 _NAMED = ("mutual_information", "entropy")
+
+
+def on_device_of(model: nn.Module, inputs: Inputs) -> Inputs:
+    """The inputs on the device of the model's parameters, if those have one."""
+    devices = list({p.device for p in model.parameters()})
+    is_known = len(devices) == 1
+    return map_leaves(
+        lambda x: x.to(devices[0]) if is_known and isinstance(x, Tensor) else x, inputs
+    )
 
 
 @torch.no_grad()
@@ -40,12 +50,9 @@ def score_pool(
         raise TypeError(f"score_pool takes the result of vp.convert, got {type(model).__name__}")
     if not callable(score) and score not in _NAMED:
         raise ValueError(f"score must be a function or one of {list(_NAMED)}, got {score!r}")
-    devices, found = list({p.device for p in converted.parameters()}), []
+    found = []
     for batch in read_batches(batches, unpack, None, progress, "scoring"):
-        args, kwargs = map_leaves(
-            lambda x: x.to(devices[0]) if len(devices) == 1 and isinstance(x, Tensor) else x,
-            batch.inputs,
-        )
+        args, kwargs = on_device_of(converted, batch.inputs)
         result = converted.classify(*args, class_dim=class_dim, **kwargs)
         if callable(score):
             found.append(score(result).to("cpu", copy=True))  # a view would keep its whole base

@@ -33,8 +33,9 @@ def gaussian_parameters(
         is_gaussian = isinstance(module, GaussianWeights)
         if isinstance(module, GaussianWeights):
             module._weights_are_drawn = True
-        for attribute in ("weight", "bias"):
+        for attribute, parameter in module._parameters.items():
             name = f"{path}.{attribute}" if path else attribute
-            if name in weight_var or (is_gaussian and module._parameters[attribute] is not None):
+            is_own = is_gaussian and attribute in ("weight", "bias") and parameter is not None
+            if name in weight_var or is_own:
                 found[name] = GaussianParameter(path, module, attribute, weight_var.get(name))
     return found

@@ -1,6 +1,7 @@
 """A private copy of a model, and the models of which none can be made."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,21 @@ def is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
-def unwrapped(net: nn.Module) -> nn.Module:
-    """The module itself, or the one that `torch.compile` has wrapped."""
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, got {type(net).__name__}")
-    return getattr(net, "_orig_mod", net)
+def module_and_entry(net: Any) -> tuple[nn.Module, str]:
+    """The user's module, without `torch.compile`'s wrapper, and the name of its method to call."""
+    if isinstance(net, nn.Module):
+        return getattr(net, "_orig_mod", net), "forward"
+    module = getattr(net, "__self__", None)
+    if isinstance(module, nn.Module):
+        if net in (module.__call__, module.forward):
+            return module_and_entry(module)
+        for name in dir(type(module)):  # a decorator may have given it another __name__
+            if inspect.getattr_static(module, name, None) is getattr(net, "__func__", net):
+                return module, name
+    raise TypeError(
+        "the model must be a torch.nn.Module, or a method of one such as net.predict, got "
+        f"{type(net).__name__}"
+    )
 
 
 def check_modules(net: nn.Module) -> None:
@@ -43,6 +54,7 @@ class ModelCopy:
 
     `root` is the copy, and `select` the user's `outputs` function, whose closure follows it.
     `replace` says what stands for each tensor, as for `deep_copy`. By default they are shared.
+    `entry` names the method that a call goes to.
     """
 
     def __init__(
@@ -50,7 +62,9 @@ class ModelCopy:
         net: nn.Module,
         select: Callable[[Any], Any] | None = None,
         replace: Callable[[Any], Any] = lambda value: value,
+        entry: str = "forward",
     ) -> None:
+        self.entry = entry
         self.root, self.select = deep_copy((net, select), replace)
         self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
         self.twins: dict[int, nn.Module] = {}  # by the original's id
@@ -71,7 +85,8 @@ class ModelCopy:
                 twin._propagation_on = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.root(*args, **kwargs)
+        called = self.root if self.entry == "forward" else getattr(self.root, self.entry)
+        output = called(*args, **kwargs)
         return output if self.select is None else self.select(output)
 
 

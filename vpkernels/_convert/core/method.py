@@ -161,6 +161,10 @@ class Method(Protocol):
     def softmax(self, x: Uncertain, dim: int, log: bool) -> Uncertain:
         raise NoRule("")
 
+    def class_probabilities(self, x: Uncertain, dim: int) -> Uncertain:
+        """A softmax whose variance need not be right, since only its mean will be read."""
+        return self.softmax(x, dim, log=False)
+
     def maximum(self, pool: OnMoments, x: Uncertain) -> Uncertain:
         """`pool` takes x, the function that folds a window or None, and `approx`."""
         raise NoRule("")

@@ -1,16 +1,17 @@
 """The lasting copy of a model, whose modules report to the run that calls them."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..._moments import Moments
 from ...nn._recurrent import adopt
 from ..copying.gaussians import gaussian_parameters
 from ..copying.model import ModelCopy, is_scripted
 from ..copying.snapshot import Snapshot
+from ..core.options import Options
 from ..core.scope import Scope
 from ..noise.plan import Plan
 
@@ -20,11 +21,9 @@ class InstrumentedCopy(ModelCopy):
 
     plan: Plan
 
-    def __init__(
-        self, net: nn.Module, select: Callable[[Any], Any] | None, weight_var: Mapping[str, Tensor]
-    ) -> None:
-        super().__init__(net, select)
-        self.gaussians = gaussian_parameters(self.modules, weight_var)
+    def __init__(self, net: nn.Module, options: Options) -> None:
+        super().__init__(net, options.outputs, entry=options.entry)
+        self.gaussians = gaussian_parameters(self.modules, options.weight_var)
         self.attributes = Snapshot(self.root)
         self.scopes: list[Scope] = []
         for path, module in self.modules.items():

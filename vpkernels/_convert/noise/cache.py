@@ -69,7 +69,11 @@ class PlanCache:
     def serves(self, options: Options) -> bool:
         """Whether these options have the same noise and outputs."""
         own = self.options
-        is_alike = (own.training, own.noise) == (options.training, options.noise)
+        is_alike = (own.training, own.noise, own.entry) == (
+            options.training,
+            options.noise,
+            options.entry,
+        )
         return is_alike and own.outputs is options.outputs and own.weight_var is options.weight_var
 
     def plan_for(self, inputs: Inputs, form: tuple | None = None) -> Plan:

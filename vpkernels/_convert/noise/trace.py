@@ -94,7 +94,8 @@ class Tracer(Reference):
     """The reference, watched. A draw's seed depends only on its place, so runs are comparable."""
 
     def __init__(self, net: nn.Module, calls_train: bool, options: Options, inputs: Inputs) -> None:
-        super().__init__(net, Recipe(calls_train, {}, {}), options.outputs, options.weight_var)
+        recipe = Recipe(calls_train, {}, {})
+        super().__init__(net, recipe, options.outputs, options.weight_var, options.entry)
         self.net, self.inputs, self.generators = net, inputs, Generators(0)
         self.means = {weight.posterior().mean for weight in self.gaussians.values()}
         self.function: Any = None  # the torch function that is running

@@ -6,7 +6,7 @@ import torch
 
 from ... import functional as vf
 from ... import nn as layers
-from ..._moments import Moments
+from ..._moments import Moments, var_dtype
 from ...functional._activations import clamp
 from ..core.method import Method, NoRule
 from ..core.structure import leaves
@@ -96,3 +96,13 @@ def _softmax(name: str, log: bool) -> None:
 
 _softmax("softmax", log=False)
 _softmax("log_softmax", log=True)
+
+
+def class_probabilities(logits: Any, dim: int) -> Any:
+    """A softmax that ends a model, and of which only the mean will be read."""
+    if isinstance(logits, Uncertain):
+        return Uncertain.__torch_function__(class_probabilities, (), (logits, dim))
+    return logits.softmax(dim, var_dtype(logits.dtype))
+
+
+rule(class_probabilities)(lambda method, logits, dim: method.class_probabilities(logits, dim))

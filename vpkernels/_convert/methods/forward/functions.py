@@ -16,9 +16,11 @@ from ...._backends.reference.smooth import integrated
 from ...._moments import Moments, widen
 from ...core.method import Call, NoRule
 from ...core.value import Deferred, Role, Uncertain
+from ...rules.table import named
 
 _NODES = {"taylor": 0, "cubature": 2}  # of the quadrature, by `approx`
 _EXACT_NODES = 12
+_ERF, _POWERS = {*named("erf"), *named("erf_")}, {*named("pow"), *named("pow_"), *named("__pow__")}
 _MOST_STEPS = 48  # beyond these it is a recurrence, whose steps would be repeated at every node
 
 
@@ -124,8 +126,7 @@ def elementwise(
 
 def _is_smooth(call: Call) -> bool:
     """Whether a few points integrate this call, which has no formula: erf, or a whole power."""
-    name = getattr(call.func, "__name__", "").strip("_")
-    return name == "erf" or (name == "pow" and isinstance(call.args[-1], int | float))
+    return call.func in _ERF or (call.func in _POWERS and isinstance(call.args[-1], int | float))
 
 
 def forget_functions(operands: list[Uncertain]) -> None:

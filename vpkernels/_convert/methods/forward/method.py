@@ -173,6 +173,13 @@ class Forward(MomentMethod):
         out.payload(self).softmax = (heads, logits, dim) if log else None
         return out
 
+    def class_probabilities(self, x: Uncertain, dim: int) -> Uncertain:
+        payload, dim = x.payload(self), dim % x.like.dim()
+        has_logits = payload.softmax and payload.softmax[2] == dim  # it is a log-softmax of them
+        heads, logits = payload.softmax[:2] if has_logits else (payload.heads, self.open(x))
+        mean = classified(heads, logits, dim).expectations()[0].contiguous()
+        return self.close(Moments(mean, torch.zeros_like(mean)))
+
     def sequence(self, layers: Sequence[Any], x: Any) -> Any:
         return (
             run_sequence(self, layers, x) if self.fuses_activations else super().sequence(layers, x)
