@@ -2,6 +2,8 @@
 
 from . import functional, nn, scores
 from ._backends.precision import set_full_precision
+from ._conformal.fit import conformal
+from ._conformal.predictor import Conformal
 from ._convert.convert import convert
 from ._convert.core.errors import Refusal
 from ._convert.rules.table import register_rule
@@ -21,6 +23,7 @@ from .nn._gaussian import kl_divergence
 __version__ = "0.1.0"
 
 __all__ = [
+    "Conformal",
     "Moments",
     "Probit",
     "Refusal",
@@ -30,6 +33,7 @@ __all__ = [
     "backend",
     "calibrate",
     "compare",
+    "conformal",
     "convert",
     "functional",
     "kl_divergence",
