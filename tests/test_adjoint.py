@@ -169,8 +169,9 @@ def test_grad_modes_leave_no_trace():
     expected = model(x)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert_same(model(x * 1), expected)
-    assert not expected.mean.requires_grad and all(p.grad is None for p in net.parameters())
+            assert_same(out := model(x * 1), expected)
+            assert not out.mean.requires_grad
+    assert all(p.grad is None for p in net.parameters())
 
 
 def test_nan_stays_in_its_row():

@@ -75,7 +75,8 @@ def test_the_report_says_what_became_of_each_candidate():
     ]
     model = auto(cancelling())
     found = verdicts(model)
-    assert found["forward"] == found["calibrated per site"] == "too far"
+    assert found["forward"] == "too far"
+    assert found["calibrated per site"].startswith("skipped: it cannot be faster")
     assert found["adjoint"] == "slower"
     assert model.report.candidates[0].std_error == pytest.approx(1.857, abs=0.05)  # ½ log 41
     assert "Chose forward, calibrated per channel" in str(model.report)

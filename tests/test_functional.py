@@ -287,7 +287,7 @@ def test_cubature_gradient_at_repeated_eigenvalues_and_nan_for_an_invalid_covari
 
 def test_moments_is_frozen_and_not_a_tuple():
     x = random_moments(3)
-    with pytest.raises(TypeError, match="cannot be indexed"):
+    with pytest.raises(TypeError, match="could mean a field"):
         x[0]
     with pytest.raises(AttributeError):
         x.mean = x.var

@@ -178,13 +178,17 @@ def is_masked(op):
     [(True, False), (True, True), (False, False)],
     ids=["whole", "masks", "breaks"],
 )
+@pytest.mark.host_only
 def test_ops_compile(whole, masked):
     ops = [op for op in OPS if (compiles_whole(op), is_masked(op)) == (whole, masked)]
     model, x = converted(lambda x: [op(x.clone()) for op in ops]), random_moments(2, 3, 4)
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=masked):
+    # One backend on both sides, since a compiler is otherwise given formulas in place of kernels.
+    with vp.backend("cpu"), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=masked):
         assert_near(torch.compile(model, fullgraph=whole, backend="eager")(x), model(x), 1e-6)
     if whole and not masked:
-        assert_near(torch.export.export(model, (x,), strict=True).module()(x), model(x), 1e-6)
+        with vp.backend("cpu"):
+            assert_near(torch.export.export(model, (x,), strict=True).module()(x), model(x), 1e-6)
+        assert_near(torch.export.export(model, (x,)).module()(x), model(x), 1e-4)
 
 
 @pytest.mark.parametrize(

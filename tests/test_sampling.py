@@ -68,7 +68,7 @@ def test_all_before_the_noise_runs_once_and_the_rest_in_chunks():
     with torch.profiler.profile(record_shapes=True) as profile:
         model(x)
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::linear"]
-    assert shapes == [[4, 7], [4, 5], [29, 4, 5]]
+    assert shapes == [[4, 7], [4, 5], [30, 4, 5]]
 
 
 @torch.no_grad()

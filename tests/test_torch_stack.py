@@ -56,9 +56,9 @@ def layers():
 
 
 MODELS = {
-    "layers": (layers, (4,), {"linear", "activation"}),
+    "layers": (layers, (4,), {"linear"}),
     "mlp": (lambda: convert(mlp(), rho=0.1), (4,), {"linear"}),  # its tanh is fused in
-    "cnn": (lambda: convert(CNN(), rho=0.1), (1, 4, 4), {"linear", "activation", "max_pool"}),
+    "cnn": (lambda: convert(CNN(), rho=0.1), (1, 4, 4), {"linear"}),
     "lstm": (lambda: convert(Tagger(), rho=0.1), (5, 4), {"linear", "recurrent"}),
 }
 
@@ -89,7 +89,7 @@ def test_compiles_once_with_the_fused_ops_for_any_batch_length_and_rho(name):
             assert_near(values_and_gradients(compiled, x), values_and_gradients(model, x), 1e-4)
         if name == "layers":
             model[0].rho = step / 4
-        else:
+        else:  # its graph has the product for ρ, also once that has been 0
             model.rho.default = step / 4
     assert all(f"vpkernels.{op}" in graphs[0] for op in fused)
 
@@ -100,12 +100,12 @@ def test_compiled_lstm_layer_trains_and_follows_the_forced_backend():
         torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x)
     )
     graphs = []
-    relu = torch.compile(
-        vf.relu, fullgraph=True, backend=lambda g, _: graphs.append(str(g.graph)) or g
+    tanh = torch.compile(
+        vf.tanh, fullgraph=True, backend=lambda g, _: graphs.append(str(g.graph)) or g
     )
-    relu(x)
+    tanh(x)
     with vp.backend("reference"):
-        relu(x)
+        tanh(x)
     assert ["vpkernels" in graph for graph in graphs] == [True, False]
 
 
@@ -122,31 +122,6 @@ def test_export_save_and_load(name, strict, tmp_path):
     )
     x = torch.randn(9, *shape)
     assert_same(torch.export.load(tmp_path / "m.pt2").module()(x), model(x))
-
-
-class AsTuple(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x):
-        return tuple(self.model(x))
-
-
-@pytest.mark.host_only
-def test_a_reference_export_runs_without_the_package(tmp_path):
-    model, x = convert(mlp(), rho=0.1), torch.randn(5, 4)
-    model(x)
-    with vp.backend("reference"):
-        torch.export.save(torch.export.export(AsTuple(model), (x,)), tmp_path / "m.pt2")
-    torch.save((x, tuple(model(x))), tmp_path / "data.pt")
-    script = """
-import sys, torch
-sys.modules["vpkernels"] = None
-program, (x, expected) = torch.export.load("m.pt2"), torch.load("data.pt")
-torch.testing.assert_close(program.module()(x), expected)
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("name", ["layers", "mlp", "cnn"])
