@@ -38,8 +38,9 @@ def task_options(description):
 def chosen(args, names):
     """The tasks to run. A quick run takes one small model, and downloads nothing."""
     wanted = tuple(args.models or ["MLP" if args.quick else ""])
+    names = [name for name in names if not (args.quick and name in HARD_TASKS)]
     for name in (name for name in names if name.startswith(wanted)):
-        task = TASKS[name](args)
+        task = (TASKS | HARD_TASKS)[name](args)
         yield name, task._replace(batches=task.batches[:1]) if args.quick else task
 
 
@@ -106,6 +107,28 @@ def segmenter(make, args):
     net = _fitted(args, make, F.cross_entropy, inputs, classes, 2, 32, 3e-3)
     test, digits = _fashion(args, "t10k")[0][:48], other_images(args.data, "MNIST")[:48]
     return Task(net, _batches(inputs, 512, 8), _noisy(test), _noisy(digits), samples=600)
+
+
+def large_segmenter(args):
+    """The U-Net on mosaics of 8 × 8 articles, which are 256 × 256 pixels."""
+    task, test = segmenter(networks.UNet, args), _fashion(args, "t10k")[0]
+
+    def mosaics(images):
+        return images.view(-1, 8, 8, 32, 32).transpose(2, 3).reshape(-1, 1, 256, 256)
+
+    batches = mosaics(_noisy(_fashion(args, "train")[0][: 64 * 20])).split(1)
+    return Task(task.net, list(batches), mosaics(_noisy(test[:64])), samples=300)
+
+
+def _thumbnails(args, part):
+    return F.adaptive_avg_pool2d(_fashion(args, part)[0], 8).flatten(1)
+
+
+def small_mlp(args):
+    """Reads each image as 8 × 8 pixels."""
+    inputs, labels = _thumbnails(args, "train"), _fashion(args, "train")[1]
+    net = _fitted(args, networks.SmallMLP, F.cross_entropy, inputs, labels, 4)
+    return Task(net, _batches(inputs, 4096, 64), _thumbnails(args, "t10k")[:200])
 
 
 def seasonal_series(count, steps, seed):
@@ -243,12 +266,14 @@ def reranker(args):
 
 TASKS: dict[str, Callable[..., Task]] = {
     "MLP": partial(classifier, networks.deep_mlp, 8, 1e-3),
+    "small MLP": small_mlp,
     "small CNN": partial(classifier, networks.small_cnn, 2, 2e-3),
     "CNN with Dropout2d": partial(classifier, networks.channel_dropout_cnn, 3, 2e-3),
     "LSTM, tied masks": partial(classifier, networks.RowLSTM, 3, 2e-3),
     "TCN forecaster": partial(forecaster, networks.TCN),
     "LSTM forecaster": partial(forecaster, networks.LSTMForecaster),
     "U-Net": partial(segmenter, networks.UNet),
+    "U-Net, 256 × 256": large_segmenter,
     "SegResNet": partial(segmenter, networks.segresnet),
     "GCN": graph_network,
     "ViT, stochastic depth": partial(classifier, networks.small_vit, 1, 2e-3),
@@ -268,4 +293,4 @@ HARD_TASKS: dict[str, Callable[..., Task]] = {
     "a logit and 256 features": two_outputs,
     "MiniLM reranker": reranker,
 }
-"""Models whose outputs are hard to judge, on which only promises.py is run."""
+"""Models whose outputs are hard to judge."""
