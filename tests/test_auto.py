@@ -80,7 +80,7 @@ def test_the_report_says_what_became_of_each_candidate():
     assert found["adjoint"] == "slower"
     assert model.report.candidates[0].std_error == pytest.approx(1.857, abs=0.05)  # ½ log 41
     assert "Chose forward, calibrated per channel" in str(model.report)
-    assert len(model.report.plot().axes[0].lines) == 5
+    assert len(model.report.plot().axes[0].lines) == 4  # three candidates, and the tolerance
     assert "TorchScript" in verdicts(auto(scripted()))["forward"]
 
 

@@ -22,8 +22,9 @@ from .._moments import Moments, widen
 from ..functional._checks import non_negative
 from .adapter import Fit, ModelAdapter
 from .examples import Budget, Example, evidence_of, read_examples, sampled, split
-from .fit_channels import fit_channels, try_once
+from .fit_channels import fit_channels
 from .fit_sites import fit_sites
+from .free_sites import try_once
 from .monte_carlo import ReferenceSampler
 from .ranks import from_every_rank, summed
 from .report import CalibrationReport

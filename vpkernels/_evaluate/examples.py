@@ -208,9 +208,9 @@ def _log_std_bias(samples: int) -> float:
     return float(half.digamma() - half.log()) / 2
 
 
-def losses(adapter: ModelAdapter, fit: Fit, example: Example) -> Tensor:
+def losses(outputs: list[Moments], example: Example) -> Tensor:
     """For each output value: log(std / sampled std)² + 2 (the mean's error in stds)²."""
-    parts, outputs = [], adapter.outputs(example.inputs, fit)
+    parts = []
     if not outputs:
         raise ValueError("the model has no floating-point output")
     for ours, halves in zip(outputs, example.halves, strict=True):
@@ -234,7 +234,7 @@ def mean_loss(adapter: ModelAdapter, fit: Fit, examples: list[Example]) -> float
     """Over all ranks. Infinite if it is not finite."""
     totals = torch.zeros(2, dtype=torch.float64, device="cpu")
     for example in examples:
-        found = losses(adapter, fit, example)
+        found = losses(adapter.outputs(example.inputs, fit), example)
         totals += totals.new_tensor([found.sum().item(), len(found)])
     total, count = summed(totals).tolist()
     return total / max(count, 1) if math.isfinite(total) else math.inf

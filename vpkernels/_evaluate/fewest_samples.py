@@ -21,7 +21,7 @@ _ROUNDING_SAMPLES = 16
 class SampleCount(NamedTuple):
     """A number of samples, and the errors that it leaves."""
 
-    count: int
+    samples: int
     errors: Agreement
     disturbed_error: float
 
@@ -34,7 +34,7 @@ class SampleCount(NamedTuple):
 
         std, mean = total(self.errors.std_error), total(self.errors.mean_error)
         errors = self.errors._replace(std_error=std, mean_error=mean)
-        return SampleCount(math.ceil(self.count / share), errors, total(self.disturbed_error))
+        return SampleCount(math.ceil(self.samples / share), errors, total(self.disturbed_error))
 
 
 def _joined(parts: tuple[Moments, ...]) -> Moments:

@@ -22,7 +22,7 @@ def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) ->
             values = [rho.clone().requires_grad_(gradient) for rho in rhos.detach()]
             fit = Fit({**present, **dict(zip(sites, values, strict=True))}, {})
             for example in examples:
-                errors = losses(adapter, fit, example)
+                errors = losses(adapter.outputs(example.inputs, fit), example)
                 totals[:2] += totals.new_tensor([errors.sum().item(), len(errors)])
                 if errors.requires_grad and values:
                     grads = torch.autograd.grad(

@@ -33,7 +33,7 @@ class Judge:
         self.held: list[Example] = []
         for example in bar(held, progress, desc="reference", unit="batch"):
             is_enough = self.held and min(self._values()) >= LEAST_VALUES
-            if is_enough and (samples * (len(self.held) + 2) > budget.passes or budget.is_spent()):
+            if is_enough and (samples * (len(self.held) + 1) > budget.passes or budget.is_spent()):
                 break
             self.held.append(example._replace(halves=reference.halves(example.inputs, samples)))
             self._check(self.held[-1])

@@ -21,14 +21,15 @@ from .calibrate import MOST_BATCHES, fit_and_store
 from .disturb import disturbed
 from .examples import Budget, Example, sampled, split
 from .fewest_samples import MOST_SAMPLES, SampleCount, SamplingTrial, least_samples
-from .fit_channels import PROMISING, is_short_of_steps, try_once
+from .fit_channels import PROMISING, is_short_of_steps
+from .free_sites import try_once
 from .judge import SURENESS, Judge
 from .monte_carlo import ReferenceSampler
 from .timing import seconds_of, seconds_once
 
 _HOPELESS = 10  # times the best candidate's seconds
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
-_TIMED_SAMPLES = 8
+_TIMED_SAMPLES, _WANTED_BATCHES = 8, 4
 _SHARES = {
     "reference": 0.2,
     "samples to fit to": 0.2,
@@ -59,6 +60,9 @@ class Search:
         # With these the reference's own error is about half of the tolerance.
         self.samples = 2 * min(max(round(1 / tolerance**2), 24), MOST_SAMPLES)
         share = self.budget.share(_SHARES["reference"])
+        # Rows differ more than samples do, so a small budget goes to more rows first.
+        if share.passes < self.samples * min(len(held), _WANTED_BATCHES):
+            self.samples = max(self.samples // 2, 48)
         self.judge = Judge(self.reference, held, self.samples, share, progress)
         self.plain_seconds = seconds_of(self.reference.plain_call(held[0].inputs))
         self.tried: dict[str, Candidate] = {}
@@ -208,10 +212,12 @@ class Search:
     def _try_sampling(self) -> None:
         """It is the last resort, so it counts as passed even where the samples are too few."""
         trial = SamplingTrial(self._converted(method="sampling"), self.target, self.judge)
-        found = trial.fewest(self.tolerance, self.budget, 2 * self.samples)
+        found = trial.fewest(
+            self.tolerance, self.budget, max(8 * least_samples(self.tolerance), 96)
+        )
         is_last_resort = not self.passed
         if not is_last_resort and found.errors.error() > self.tolerance:
-            return self._skip("sampling", f"{found.count} samples are too few")
+            return self._skip("sampling", f"{found.samples} samples are too few")
         self._add_sampling(found, bfloat16=False)
         if not multiplies_bfloat16(self.judge.held[0].sampled[0].mean.device):
             return None
@@ -220,8 +226,8 @@ class Search:
         return self._add_sampling(found.with_rounding(rounding, self.tolerance), bfloat16=True)
 
     def _add_sampling(self, found: SampleCount, bfloat16: bool) -> None:
-        model = self._converted(method="sampling", samples=found.count, bfloat16=bfloat16)
-        name = f"sampling, {found.count} samples{' in bfloat16' * bfloat16}"
+        model = self._converted(method="sampling", samples=found.samples, bfloat16=bfloat16)
+        name = f"sampling, {found.samples} samples{' in bfloat16' * bfloat16}"
         self._record(name, "slower", *found[1:], seconds_of(self._timed(model)))
         self.passed[name] = model
 

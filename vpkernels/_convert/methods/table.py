@@ -30,7 +30,7 @@ def _sampling(request: Request) -> Method:
     return Sampling(request) if is_eager() else Stacked(request)
 
 
-METHODS = {
+METHODS: dict[str, MethodEntry] = {
     "forward": MethodEntry(_forward, exports=True, can_be_calibrated=True),
     "adjoint": MethodEntry(Adjoint, passes_per_output=0.5),
     "sampling": MethodEntry(_sampling, is_sampled=True, exports=True),

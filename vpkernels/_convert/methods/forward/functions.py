@@ -71,14 +71,14 @@ def _composed(method: Any, call: Call, operands: list[Uncertain]) -> Function | 
         return Function(root, lambda z: func(inner(z)), parts[0].steps + 1, parts[0].is_integrated)
     # The function holds no operand, so that it keeps no memory but that of its root alive.
     held: list[Any] = []
-    for x in (*call.args, *call.kwargs.values()):
-        if isinstance(x, Uncertain):
-            x = x.function
-        elif isinstance(x, Tensor):
-            if not _is_constant_for(x, root.like):
+    for value in (*call.args, *call.kwargs.values()):
+        if isinstance(value, Uncertain):
+            value = value.function
+        elif isinstance(value, Tensor):
+            if not _is_constant_for(value, root.like):
                 return None
-            x = method.open(x) if isinstance(x, nn.Parameter) else x.clone()
-        held.append(x)
+            value = method.open(value) if isinstance(value, nn.Parameter) else value.clone()
+        held.append(value)
     count, names, writes = len(call.args), list(call.kwargs), call.writes
 
     def of(z: Tensor) -> Tensor:
