@@ -14,6 +14,8 @@ from torch import Tensor
 from .._moments import Moments, widen
 
 FLOOR = 1e-3  # stds count as at least this share of the reference's root mean square std
+_WIDE_ROW = 1024  # values: an image or a text, whose parts have noise of their own
+_NEAR = 1.6  # times a number of samples
 _VALUES_PER_ROW = 4  # the values of a row share their noise, and count as at most so many
 
 
@@ -135,8 +137,16 @@ def pair_errors(a: Moments, b: Moments) -> Tensor:
     return torch.stack([std[is_noisy], mean[is_noisy]]).cpu()
 
 
-def own_error(sampler: Sampler, count: int) -> Agreement:
-    """The errors of `count` samples, from how pairs of runs differ, for the worst output."""
+def _independent_values(var: Tensor) -> int:
+    rows, width = _by_row(var).shape
+    return rows * min(width, _VALUES_PER_ROW * (4 if width >= _WIDE_ROW else 1))
+
+
+def own_error(sampler: Sampler, count: int, values: int) -> Agreement:
+    """The errors of `count` samples, for the worst output, from how pairs of runs differ.
+
+    It draws pairs until it has seen so many independent `values`.
+    """
     squares: list[list[Tensor]] = []
     independent = 0
     for _ in range(16):  # a few values measure an error roughly, so they are drawn again
@@ -144,8 +154,8 @@ def own_error(sampler: Sampler, count: int) -> Agreement:
         squares = squares or [[] for _ in pairs]
         for found, (a, b) in zip(squares, pairs, strict=True):
             found.append(pair_errors(a, b) / 2)
-        sizes = [min(a.var.numel(), _VALUES_PER_ROW * len(_by_row(a.var))) for a, _ in pairs]
-        if (independent := independent + max(min(sizes, default=0), 1)) >= 128:
+        sizes = [_independent_values(a.var) for a, _ in pairs]
+        if (independent := independent + max(min(sizes, default=0), 1)) >= values:
             break
     means = [torch.cat(found, 1).mean(1).nan_to_num(0).tolist() for found in squares]
     std, mean = map(max, zip([0.0, 0.0], *means, strict=True))
@@ -165,10 +175,15 @@ def enough_samples(
     Errors fall about as 1 / √samples, so each try tells how many the next needs. It tries a number
     only if `may_go_on` allows it. `sureness` is in standard errors.
     """
-    count = least
-    while (error := (found := own_error(sampler, count)).error(sureness)) > aim:
+    count, values = least, 128 if sureness else 32
+    while (error := (found := own_error(sampler, count, values)).error(sureness)) > aim:
         more = math.ceil(1.05 * count * min((error / aim) ** 2, 4))
         if not may_go_on(more):
             break
+        if more <= _NEAR * count:  # so near that the law holds without another try
+            share = count / more
+            errors = found.std_error * share**0.5, 1.0, found.mean_error * share**0.5
+            margins = found.margins[0] * share, found.margins[1] * share
+            return more, Agreement(*errors, more, errors[0], margins)
         count = more
     return count, found
