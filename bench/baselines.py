@@ -42,6 +42,23 @@ def mc_baal(net, samples):
     return lambda x: _moments(patched(x.repeat(samples, 1, 1, 1)).unflatten(0, (samples, -1)))
 
 
+def mc_baal_cached(net, samples):
+    """baal's loop, in which a layer whose input has not changed returns its last result."""
+    from baal.bayesian.caching_utils import MCCachingModule
+    from baal.bayesian.dropout import MCDropoutModule
+
+    patched = MCCachingModule(MCDropoutModule(copy.deepcopy(net)).eval())
+    return lambda x: _moments(torch.stack([patched(x) for _ in range(samples)]))
+
+
+def mc_torch_uncertainty(net, samples):
+    """torch-uncertainty's wrapper, which by default stacks the samples in one batch."""
+    from torch_uncertainty.methods import mc_dropout
+
+    wrapped = mc_dropout(copy.deepcopy(net), samples).eval()
+    return lambda x: _moments(wrapped(x).unflatten(0, (samples, -1)))
+
+
 def mc_done_well(net, samples):
     """All before the first dropout runs once, the rest on cache-sized batches of samples."""
     certain, noisy = nn.Identity(), _noisy(net)

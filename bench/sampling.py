@@ -1,4 +1,4 @@
-"""The time of 30 samples at batch 200: our method, by hand, baal (if installed) and a loop."""
+"""The time of 30 samples by our method, by hand, by the rivals that are installed, and a loop."""
 
 import importlib.util
 from functools import partial
@@ -12,7 +12,7 @@ from experiments import networks
 import vpkernels as vp
 
 SAMPLES = 30
-MODELS = {  # and whether baal finds all of their noise
+MODELS = {  # and whether the rivals find all of their noise
     "MLP": (networks.deep_mlp, True),
     "small CNN": (networks.small_cnn, True),
     "paper's CNN": (networks.paper_cnn, True),
@@ -23,8 +23,8 @@ MODELS = {  # and whether baal finds all of their noise
 
 
 @torch.no_grad()
-def timed(make, suits_baal):
-    net, x = make().eval(), torch.rand(200, 1, 28, 28)
+def timed(make, suits_rivals, batch):
+    net, x = make().eval(), torch.rand(batch, 1, 28, 28)
     vp.propagate(net, False)
     estimators = {
         "plain": net,
@@ -32,14 +32,19 @@ def timed(make, suits_baal):
         "done well": baselines.mc_done_well(net, SAMPLES),
         "loop": baselines.mc_loop(net, SAMPLES),
     }
-    if suits_baal and importlib.util.find_spec("baal"):
+    if suits_rivals and importlib.util.find_spec("baal"):
         estimators["baal"] = baselines.mc_baal(net, SAMPLES)
+        estimators["baal, cached"] = baselines.mc_baal_cached(net, SAMPLES)
+    if suits_rivals and importlib.util.find_spec("torch_uncertainty"):
+        estimators["torch-uncertainty"] = baselines.mc_torch_uncertainty(net, SAMPLES)
     estimators["sampling"](x)  # the first call checks the noise
     race = measure.Race({name: partial(estimate, x) for name, estimate in estimators.items()})
-    for _ in range(9):
+    for _ in range(5):
         race.lap()
     return race.medians()
 
 
 if __name__ == "__main__":
-    print(tables.sampling({name: timed(*settings) for name, settings in MODELS.items()}))
+    work = [(name, 200) for name in MODELS] + [("MLP", 1), ("small CNN", 1)]
+    found = {f"{name}, batch {batch}": timed(*MODELS[name], batch) for name, batch in work}
+    print(tables.sampling(found))

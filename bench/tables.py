@@ -47,7 +47,7 @@ def every_candidate(results):
 
 
 def sampling(results):
-    columns = ["sampling", "done well", "baal", "loop"]
+    columns = ["sampling", "done well", "torch-uncertainty", "baal", "baal, cached", "loop"]
     rows = [[name, *[_ratio(seconds, c) for c in columns]] for name, seconds in results.items()]
     return _table(["30 samples, in plain passes", *columns], rows)
 

@@ -200,7 +200,7 @@ def experiment(name, data):
     "names",
     [
         *("activation_maps", "regression", "time_series", "cosine", "ood", "ptb", "uci"),
-        "channels classes methods real_work whole_models promises",  # which share their models
+        "channels classes methods real_work whole_models promises serving coverage",
     ],
 )
 def test_experiments_in_quick_mode(names, data, run_script):

@@ -1,7 +1,6 @@
 """Calibration per site and per channel, on trained models and inputs that it has not seen."""
 
 import time
-import warnings
 from functools import partial
 
 import torch
@@ -69,7 +68,6 @@ def refinement(task, truth):
 @torch.no_grad()
 def main():
     args = start(task_options(__doc__))
-    warnings.filterwarnings("ignore", ".*shares one")
     familiar, unfamiliar, refined = [], [], []
     for name, task in chosen(args, MODELS):
         by_site, (model, took) = (

@@ -1,6 +1,5 @@
 """Scores from `model.classify` against MC dropout's: BALD picks, pixels and a vocabulary."""
 
-import warnings
 from functools import partial
 
 import torch
@@ -73,32 +72,30 @@ def pixels(args, name, task):
 
 
 def vocabulary(args, name, task):
-    """Root mean square relative errors over the tokens."""
+    """What vp.auto finds for the class scores, with root mean square errors over the tokens."""
     path = args.out / f"bald-{name}-seed{args.seed}.pt"
-    truth = cached(path, partial(sampled_scores, task.net, (), 300, -1, **task.test))[0]
-    top, entropy = truth.argmax(-1), torch.special.entr(truth).sum(-1)
-    for method, model in methods_of(args, name, task).items():
-        try:
-            result = model.classify(**task.test)
-        except (NotImplementedError, ValueError):
-            yield [method, "refused", "refused"]
-            continue
-        ratios = result.entropy / entropy, result.log_likelihood(top).exp() / truth.amax(-1)
-        yield [method, *[(ratio - 1).square().mean().sqrt().item() for ratio in ratios]]
+    truth, information = cached(path, partial(sampled_scores, task.net, (), 300, -1, **task.test))
+    options = {"tolerance": 0.15, "class_dim": -1, "seconds": args.seconds, "seed": args.seed}
+    model = vp.auto(task.net, task.batches, **options, **task.options)
+    print(model.report)
+    result, entropy = model.classify(**task.test), torch.special.entr(truth).sum(-1)
+    errors = result.entropy / entropy - 1, (result.mutual_information / information).log() / 2
+    plain, ours = seconds(*[partial(f, **task.test) for f in (task.net, model.classify)], laps=3)
+    errors = [error.square().mean().sqrt().item() for error in errors]
+    yield [model.report.chosen.name, *errors, f"{ours / plain:.1f}"]
 
 
 PARTS = {"small CNN": picks, "MLP": picks, "U-Net": pixels, "distilgpt2": vocabulary}
 HEADERS = {
     picks: ["model", "method", "of the top 50", "passes"],
     pixels: ["model", "method", "relative error of BALD", "passes"],
-    vocabulary: ["method", "entropy", "top token's probability"],
+    vocabulary: ["choice", "relative error of the entropy", "log error of √BALD", "passes"],
 }
 
 
 @torch.no_grad()
 def main():
     args, tables = start(task_options(__doc__)), {}
-    warnings.filterwarnings("ignore", ".*shares one")
     for name, task in chosen(args, PARTS):
         tables.setdefault(PARTS[name], []).extend(PARTS[name](args, name, task))
     for part, rows in tables.items():

@@ -1,6 +1,5 @@
 """A figure of each method's accuracy against its time, beside the sampling method's curve."""
 
-import warnings
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -44,7 +43,6 @@ def measure(args, name, task, axis):
 @torch.no_grad()
 def main():
     args = start(task_options(__doc__))
-    warnings.filterwarnings("ignore", ".*shares one")
     figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
     panels = zip(chosen(args, ["MLP", "U-Net"]), axes, strict=False)
     rows = [row for (name, task), axis in panels for row in measure(args, name, task, axis)]

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -80,7 +79,6 @@ def main():
     options.add_argument("--side", type=int, default=224, help="of EfficientNet's images")
     options.add_argument("--compiled", nargs="*", default=["U-Net"], help="also these, compiled")
     args, rows = start(options), []
-    warnings.filterwarnings("ignore", ".*shares one")
     for name, how, batch, runtime in WORK:
         if not name.startswith(tuple(args.models or ["MLP" if args.quick else ""])):
             continue
