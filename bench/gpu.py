@@ -65,12 +65,13 @@ def jobs_of(stage):
         kernels = [
             Job(f"{file.name}, {name}", [*PYTEST, str(file), f"--backend={name}"], passed)
             for name in BACKENDS
-            for file in sorted(tests.glob("kernels/test_*.py"))
+            for file in sorted(tests.glob("backends/kernels/test_*.py"))
         ]
-        files = [f for f in sorted(tests.glob("test_*.py")) if f.name not in CHECKS_WITHOUT_A_GPU]
+        files = [f for f in sorted(tests.rglob("test_*.py")) if f.parent.name != "kernels"]
+        files = [f for f in files if f.name not in CHECKS_WITHOUT_A_GPU]
         return kernels + [Job(f.name, [*PYTEST, str(f), "--device=cuda"], passed) for f in files]
     if stage == "sanitize":
-        cases = [*PYTEST, "tests/kernels", "-k", SANITIZED]
+        cases = [*PYTEST, "tests/backends/kernels", "-k", SANITIZED]
         # Without torch's allocator each tensor is its own allocation, so its bounds are checked.
         exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         sanitizer = ["compute-sanitizer", "--error-exitcode=1"]

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("truth")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", action="append", help="run tests/kernels on these backends only")
+    parser.addoption("--backend", action="append", help="run the kernels' tests on these backends")
     parser.addoption("--device", default="cpu", help="the tests' default device: cpu, cuda or sim")
     parser.addoption("--host-build", help="a build of the extension whose CUDA runs on the host")
 

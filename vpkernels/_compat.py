@@ -1,4 +1,4 @@
-"""Every use of torch's private API. tests/test_compat.py pins what each is taken to do."""
+"""Every use of torch's private API. test_compat.py pins what each is taken to do."""
 
 import contextlib
 import functools

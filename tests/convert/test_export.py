@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from test_torch_stack import CNN, Tagger, mlp
+from small_models import CNN, Tagger, mlp
 from torch import nn
 from truth import Forward, assert_near, convert
 

@@ -18,7 +18,7 @@ from vpkernels._backends import native
 from vpkernels._ops import dispatch
 from vpkernels.functional._channels import Step, Terms
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.host_only
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -32,12 +32,16 @@ def run(*command, **environment):
 
 
 def run_kernel_suite(*options, **environment):
-    output = run(sys.executable, "-m", "pytest", "-q", "tests/kernels", *options, **environment)
+    output = run(
+        sys.executable, "-m", "pytest", "-q", "tests/backends/kernels", *options, **environment
+    )
     assert int(re.search(r"(\d+) passed", output)[1]) > 100
 
 
 def test_the_product_on_a_simulated_accelerator():
-    output = run(sys.executable, "-m", "pytest", "-q", "tests/test_devices.py", "--device=sim")
+    output = run(
+        sys.executable, "-m", "pytest", "-q", "tests/convert/test_devices.py", "--device=sim"
+    )
     assert "skipped" not in output
 
 
@@ -55,7 +59,7 @@ def test_cuda_and_16_lane_cpu_kernels_on_the_host_under_sanitizers(tmp_path):
     run(
         *("g++", *flags.split(), "-fsanitize=address,alignment,bounds", "-o", library),
         *[f"-D{macro}" for macro in macros.split()],
-        f'-DVP_CUDA_RUNTIME="{ROOT / "tests/cuda_host/runtime.h"}"',
+        f'-DVP_CUDA_RUNTIME="{ROOT / "tests/backends/cuda_host/runtime.h"}"',
         *(f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"),
         *("csrc/bindings.cpp", "csrc/cpu/entry_points.cpp", "-x", "c++", "csrc/cuda/launch.cu"),
     )

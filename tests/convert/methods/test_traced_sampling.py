@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from test_torch_stack import CNN, Tagger, mlp
+from small_models import CNN, Tagger, mlp
 from torch import nn
 from torchvision.ops import StochasticDepth
 from truth import Forward, assert_as_sampled, assert_same, convert, mc_dropout

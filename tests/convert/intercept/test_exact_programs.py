@@ -118,6 +118,7 @@ PROGRAMS = [
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("program", "variance"), PROGRAMS, ids=range(len(PROGRAMS)))
+@pytest.mark.filterwarnings("ignore:with its noise off")
 def test_exact_variance(program, variance, method):
     assert_variance(converted(program, method)(torch.ones(3, 2)), variance, method)
 

@@ -16,7 +16,7 @@ from truth import Forward, assert_same, convert
 import vpkernels as vp
 
 pytestmark = pytest.mark.host_only
-FOLDERS = sorted((Path(__file__).parent / "released").glob("format-*"))
+FOLDERS = sorted((Path(__file__).parents[1] / "released").glob("format-*"))
 
 
 def assert_all_same(found, expected):
@@ -24,6 +24,7 @@ def assert_all_same(found, expected):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.filterwarnings("ignore:The forward method is far")  # their ρ is arbitrary
 def test_released_pickles_states_and_programs(folder):
     results, states = torch.load(folder / "results.pt"), torch.load(folder / "states.pt")
     x = results["x"]

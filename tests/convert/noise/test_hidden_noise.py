@@ -139,6 +139,7 @@ def test_it_is_refused_at_every_call(kind, method):
 
 
 @pytest.mark.parametrize("kind", INCLUDED + REFUSED)
+@pytest.mark.filterwarnings("ignore:.*other outputs for the same draws")
 def test_sampling_and_the_reference_have_it(kind):
     net, x = followed(kind), torch.ones(8, 4)
     for out in (
@@ -353,6 +354,7 @@ class WithHead(Encoder):
         return (self.d(x), self.aux(x)) if self.training else self.d(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*left out")
 def test_noise_that_is_left_out_is_listed_and_the_reference_does_not_follow():
     x = torch.ones(8, 2)
     report = vp.compare(convert(Encoder()), x, seed=0)

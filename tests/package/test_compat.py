@@ -111,3 +111,17 @@ def test_the_values_beneath_a_transform():
     with torch._subclasses.FakeTensorMode():
         assert not _compat.has_values(torch.ones(1))
     assert _compat.arguments_of(torch.ops.aten.bernoulli_.float)["p"] == 0.5
+
+
+def test_scan_is_a_loop():
+    def step(total, x):
+        return total + x, total + x
+
+    last, steps = _compat.scan(step, torch.zeros(1), torch.ones(3, 1))
+    assert last.tolist() == [3] and steps.tolist() == [[1], [2], [3]]
+
+
+def test_questions_about_sizes_and_processors_have_plain_answers():
+    assert _compat.is_surely(2 > 1) and not _compat.is_surely(1 > 2)
+    assert _compat.multiplies_bfloat16(torch.device("cpu")) in (False, True)
+    assert not _compat.multiplies_bfloat16(torch.device("meta"))

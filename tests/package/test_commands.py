@@ -24,7 +24,7 @@ from experiments import common
 import vpkernels as vp
 from vpkernels._cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [
     p
     for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -147,6 +147,7 @@ def run_script(monkeypatch):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda p: p.stem)
+@pytest.mark.filterwarnings("ignore:calibrate was cut short", "ignore:.*leave an error of")
 def test_example_in_quick_mode(script, run_script, tmp_path):
     run_script(script, "--figure", tmp_path / "figure.png")
     assert plt.imread(tmp_path / "figure.png")[..., :3].std() > 0.05
@@ -203,6 +204,7 @@ def experiment(name, data):
         "channels classes methods real_work whole_models promises serving coverage",
     ],
 )
+@pytest.mark.filterwarnings("ignore:calibrate was cut short", "ignore:.*leave an error of")
 def test_experiments_in_quick_mode(names, data, run_script):
     for name in names.split():
         known = set(data.parent.glob("quick/*.md"))

@@ -37,6 +37,7 @@ def inputs(name):
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*auxiliary head")
 def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
     net, args = MODELS[name](), inputs(name)
     for layer in net.modules():

@@ -129,6 +129,7 @@ class PlainList(Guarded):
         Closure,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*auxiliary head")
 def test_finds_the_dropout_of_training_on_the_path_of_evaluation(kind):
     x, expected = torch.ones(3), vp.Moments(torch.ones(3), torch.full((3,), 0.25))
     for net in (kind().eval(), kind().train()):

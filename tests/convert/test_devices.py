@@ -109,6 +109,7 @@ def test_host_syncs_do_not_grow_with_the_batch(accelerator):
     gaussian = {"9.weight": torch.full((3, 8), 0.01, device="sim")}
     calls = {
         "forward": convert(net, rho=0.1),
+        "sampling": convert(net, method="sampling", seed=0),
         "scores": lambda x: vp.scores.mutual_information(vp.Moments(x[:, 0], x[:, 1].abs())),
         "adjoint": convert(net, method="adjoint"),
         "adjoint, mixed rows": convert(mixer, method="adjoint"),

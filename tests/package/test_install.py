@@ -21,7 +21,7 @@ $COMPILE -c csrc/bindings.cpp -o "$last"
 
 
 def build(folder, **environment):
-    shutil.copy(Path(__file__).parent.parent / "setup.py", folder)
+    shutil.copy(Path(__file__).parents[2] / "setup.py", folder)
     for name in ("csrc/bindings.cpp", "csrc/cpu/entry_points.cpp", "vpkernels/__init__.py"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from definition import in_float64
+from small_models import CNN
 from truth import assert_near, assert_same, random_moments
 
 import vpkernels as vp
@@ -36,6 +37,20 @@ def test_side_stream_and_graph_capture():
     x.mean.add_(1)
     graph.replay()
     assert_same(captured, run())
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("method", ["forward", "sampling"])
+@torch.no_grad()
+def test_a_converted_model_is_captured(method):
+    x, graph = torch.randn(16, 1, 4, 4, device="cuda"), torch.cuda.CUDAGraph()
+    model = vp.convert(CNN().cuda(), method=method, check=False, seed=0)
+    model(x), model(x)
+    with torch.cuda.graph(graph):
+        captured = model(x)
+    x.add_(1)
+    graph.replay()
+    assert_near(captured, model(x), 1e-4)
 
 
 @pytest.mark.usefixtures("gpu")
