@@ -169,13 +169,15 @@ def enough_samples(
     aim: float,
     may_go_on: Callable[[int], bool],
     sureness: float = 0.0,
+    values: int = 32,
 ) -> tuple[int, Agreement]:
     """The number of samples, from `least` up, whose own error is at most `aim`, and that error.
 
     Errors fall about as 1 / √samples, so each try tells how many the next needs. It tries a number
-    only if `may_go_on` allows it. `sureness` is in standard errors.
+    only if `may_go_on` allows it. `sureness` is in standard errors, and `values` is as for
+    `own_error`.
     """
-    count, values = least, 128 if sureness else 32
+    count = least
     while (error := (found := own_error(sampler, count, values)).error(sureness)) > aim:
         more = math.ceil(1.05 * count * min((error / aim) ** 2, 4))
         if not may_go_on(more):

@@ -70,7 +70,9 @@ class SamplingTrial:
             return count <= MOST_SAMPLES and is_affordable
 
         sampler, least = self._sampler(self.judge.held[:2]), least_samples(tolerance)
-        count, found = enough_samples(sampler, least, tolerance, may_go_on, SURENESS)
+        # Fewer values measure the error more roughly, which costs more samples but less time now.
+        values = 128 if budget.can_afford(64 * least) else 32
+        count, found = enough_samples(sampler, least, tolerance, may_go_on, SURENESS, values)
         elsewhere = 0.0
         for example in self.judge.disturbed.values():
             # A quarter of the samples would have twice the error, so they tell as much for less.
