@@ -124,7 +124,7 @@ class Search:
         return self.tried["forward"].seconds or 2 * self.plain_seconds
 
     def _try_calibrations(self, least_seconds: float) -> None:
-        """Per channel comes first: where that is too far off, one ρ for each site is too."""
+        """Per channel comes first: where that is far off, one ρ for each site is too."""
         is_refused = self.tried["forward"].seconds is None
         if is_refused and not self.needs_calibration:
             self._skip(_PER_CHANNEL, "refused like the forward method")
@@ -134,7 +134,7 @@ class Search:
         error = max(per_channel.std_error or 0, per_channel.mean_error or 0)
         if is_refused:
             self._skip(_PER_SITE, "refused like the forward method")
-        elif error > self.tolerance:
+        elif error > 2 * self.tolerance:
             self._skip(_PER_SITE, "even per channel is too far")
         else:
             self._consider(_PER_SITE, lambda: self._calibrated("site"), least_seconds)
