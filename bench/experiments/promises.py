@@ -17,7 +17,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import vpkernels as vp
 
-LARGE = ("U-Net, 256 × 256", "DistilBERT, SST-2", "BERT-base NER", "distilgpt2")
+LARGE = (
+    "U-Net, 256 × 256",
+    "SegResNet",
+    "MiniLM embedding",
+    "DistilBERT, SST-2",
+    "BERT-base NER",
+    "distilgpt2",
+)
 TOLERANCE = 0.1
 
 
