@@ -88,7 +88,10 @@ def measured(args, task, seed):
     random.Random(seed).shuffle(batches)
     truth = sampled_halves(task, test, samples)
     default = vp.convert(task.net, **task.options)
-    found = {"default": error_of(call(default, test), truth, samples), "method": default.method}
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        found = {"default": error_of(call(default, test), truth, samples), "method": default.method}
+    found["told"] = any("leave an error" in str(warning.message) for warning in said)
     try:
         forward = vp.convert(task.net, method="forward", check=False, **task.options)
         found["forward"] = error_of(call(forward, test), truth, samples)
@@ -139,6 +142,7 @@ def main():
     close = [run for run in runs if run["forward"] <= 0.15]
     promises = [
         ["plain `vp.convert` is within 0.3", share(runs, lambda r: r["default"] > 0.3)],
+        ["or it warns that it is not", share(runs, lambda r: r["default"] > 0.3 and not r["told"])],
         ["it is within 0.45", share(runs, lambda r: r["default"] > 0.45)],
         [
             "it keeps a forward method that is within 0.15",

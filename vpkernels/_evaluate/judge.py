@@ -84,11 +84,8 @@ class Judge:
         else:
             self.notes.append(f"The model was not tried on inputs {name} ({reason}).")
 
-    def measure(
-        self, outputs: Callable[[Inputs], list[Moments]], is_brief: bool = False
-    ) -> tuple[Agreement, float]:
+    def measure(self, outputs: Callable[[Inputs], list[Moments]]) -> tuple[Agreement, float]:
         """A candidate's worst output on held-out rows, and its worst error on disturbed ones."""
-        found = worst(evidence_of(outputs, self.held[: 1 if is_brief else None]), SURENESS)
-        others = [] if is_brief else self.disturbed.values()
-        errors = [worst(evidence_of(outputs, [example])).error() for example in others]
+        found = worst(evidence_of(outputs, self.held), SURENESS)
+        errors = [worst(evidence_of(outputs, [each])).error() for each in self.disturbed.values()]
         return found, max(errors, default=0.0)

@@ -27,7 +27,7 @@ from .judge import SURENESS, Judge
 from .monte_carlo import ReferenceSampler
 from .timing import seconds_of, seconds_once
 
-_HOPELESS = 10  # times the best candidate's seconds
+_HOPELESS = 2  # times the best candidate's seconds
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
 _TIMED_SAMPLES, _WANTED_BATCHES = 8, 4
 _SHARES = {
@@ -157,21 +157,21 @@ class Search:
 
     def _measure(self, name: str, make: Callable[[], Converted]) -> None:
         try:
-            model, limit = make(), 2 + _HOPELESS * self.seconds_to_beat
+            model, limit = make(), 0.2 + _HOPELESS * self.seconds_to_beat
             if (took := seconds_once(self._timed(model))) > limit:
                 again = seconds_once(self._timed(model))  # it may only have been compiling kernels
                 self.budget.extend(max(took - again, 0.0))
                 took = again
-            is_hopeless = took > limit  # it is not worth waiting for the other batches
-            outputs = ModelAdapter(model, self.target).outputs
-            found, elsewhere = self.judge.measure(outputs, is_brief=is_hopeless)
-            seconds = took if is_hopeless else seconds_of(self._timed(model))
+            if took > limit:  # it is not worth waiting for the other batches
+                return self._skip(name, f"it takes {took / self.plain_seconds:.0f} passes")
+            found, elsewhere = self.judge.measure(ModelAdapter(model, self.target).outputs)
+            seconds = seconds_of(self._timed(model))
         except Refusal as cause:
             self.needs_calibration |= isinstance(cause, NeedsCalibration)
             self.tried[name] = Candidate(name, f"refused: {cause}")
             return
         self._record(name, self._verdict(found, elsewhere), found, elsewhere, seconds)
-        if self.tried[name].verdict == "slower" and not is_hopeless:
+        if self.tried[name].verdict == "slower":
             self.passed[name] = model
             self.seconds_to_beat = min(self.seconds_to_beat, seconds)
 

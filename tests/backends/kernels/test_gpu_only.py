@@ -45,7 +45,7 @@ def test_side_stream_and_graph_capture():
 def test_a_converted_model_is_captured(method):
     x, graph = torch.randn(16, 1, 4, 4, device="cuda"), torch.cuda.CUDAGraph()
     model = vp.convert(CNN().cuda(), method=method, check=False, seed=0)
-    model(x), model(x)
+    model(x)
     with torch.cuda.graph(graph):
         captured = model(x)
     x.add_(1)
