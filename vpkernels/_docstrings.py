@@ -28,8 +28,8 @@ _OURS = {
     "sigma": "The std of the noise.",
     "f": "The function, of plain tensors.",
     "order": "The number of points, from 2 to 100.",
-    "prior_mean": "Of every weight's Gaussian prior.",
-    "prior_var": "Of that prior.",
+    "prior_mean": "The mean of every weight's Gaussian prior.",
+    "prior_var": "The variance of that prior.",
     "init_var": "Every weight's variance before training.",
     "dataset_size": "The number of training examples, which the KL term is shared among.",
     "noise_var": "The observations' variance before training.",
@@ -39,8 +39,8 @@ _OURS = {
     "w_hh": "The state's weights, of (gates · hidden, hidden).",
     "b_ih": "Their bias, or None.",
     "b_hh": "Their bias, or None.",
-    "mean": "Of x.",
-    "covariance": "Of x.",
+    "mean": "The mean of x.",
+    "covariance": "The covariance of x.",
 }
 # By the first pattern that a name matches, in lower case and without underscores.
 _SHAPES = {

@@ -204,7 +204,7 @@ def conformal(
             regression, the values along this axis are separate outputs, each covered by itself.
         unpack: Maps a batch of any other form to such a pair.
         max_batches: The most that are read. None is all.
-        seed: Of the random split of the rows.
+        seed: It fixes the random split of the rows.
         progress: Whether to show progress bars.
     """
     if not 0 < coverage < 1:

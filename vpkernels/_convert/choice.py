@@ -22,9 +22,9 @@ class Choice(NamedTuple):
         candidates: In the order they were tried. Each has `name`, `verdict`, `std_error`,
             `mean_error`, `equivalent_samples`, `seconds` and `disturbed_error`. The errors are
             those of the worst output.
-        tolerance: For both errors.
-        samples: Of the reference, whose own error is taken out of the others.
-        plain_seconds: Of the network's own pass on the batch that was timed.
+        tolerance: The limit for the std error and for the mean error.
+        samples: How many draws of MC dropout the candidates were compared with.
+        plain_seconds: The time of the network's own pass on the batch that was timed.
         notes: Anything that the search had to leave out, such as work for which time ran out.
     """
 

@@ -27,7 +27,7 @@ class Classification:
     Attributes:
         logits: Their mean and variance, in the model's own shape.
         probabilities: The expected softmax, in that shape. For one logit, its expected sigmoid.
-        entropy: Of `probabilities`, in nats, without the class axis.
+        entropy: The entropy of `probabilities` in nats, without the class axis.
         mutual_information: BALD: how much of that entropy is disagreement between samples.
     """
 
@@ -52,7 +52,7 @@ class Classification:
 
     @functools.cached_property
     def covariance(self) -> Tensor:
-        """Of the logits at each position, as (*positions, K, K). It is computed when first read."""
+        """The logits' covariance, as (*positions, K, K). It is computed when it is first read."""
         return self._covariance()[0] if self._is_unbatched else self._covariance()
 
     def log_likelihood(self, labels: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ def convert(
 
     Args:
         net: The trained model, or a method of it such as `net.predict`.
-        rho: The ρ of every site that `calibrate` has not fitted; by default 0.
+        rho: The allowance for correlation between a layer's inputs, from 0 to 1. It holds wherever
+            `calibrate` has fitted none, and is 0 by default.
         approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
         method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
             value. "sampling" is MC dropout itself, batched, and takes any model. A named method
@@ -51,7 +52,7 @@ def convert(
         outputs: A function of torch ops applied to `net`'s result, to choose what is returned.
         batch_dim: The outputs' batch axis, for the adjoint method and for covariances.
         max_outputs: The most values per row that the adjoint method takes on.
-        samples: Of the sampling method.
+        samples: How many the sampling method takes, from 2 to 1,000,000.
         seed: With one, the sampling method draws the same masks at every call.
         bfloat16: Whether the sampling method runs linear layers and convolutions in bfloat16.
     """

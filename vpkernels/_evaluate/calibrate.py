@@ -165,8 +165,8 @@ def calibrate(
     """Fit a converted model, or one built from vp.nn layers, to its own MC dropout, in place.
 
     It returns a report of the error on held-out rows, before and after. The model changes only at
-    the very end, and only for the better. Under torch.distributed every
-    rank must call this, and all get the same result.
+    the very end, and only for the better. Under torch.distributed every rank must call this, and
+    all get the same result.
 
     Args:
         model: The result of `convert` with the forward method, or a model of `vp.nn` layers.

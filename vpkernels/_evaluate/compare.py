@@ -78,10 +78,10 @@ def compare(
     """Measure a converted model, or one built from vp.nn layers, against its own MC dropout.
 
     Args:
-        model: Of any method.
+        model: A converted model of any method, or a model of `vp.nn` layers.
         args: One input, or a tuple of the model's arguments.
         kwargs: Its keyword arguments.
-        samples: Of the reference, at least 8.
+        samples: How many draws of MC dropout to compare with. It must be at least 8.
         seed: Makes the reference repeatable, and spares the global generator.
     """
     check_samples(samples, least=8)

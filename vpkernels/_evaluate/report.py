@@ -30,12 +30,12 @@ class Report:
     """What `compare` found. It prints as a table, and `plot()` draws it.
 
     Attributes:
-        std_error: Over all outputs, less the reference's own error.
+        std_error: The error of all outputs' stds, without that of MC dropout's own samples.
         equivalent_samples: How many samples have that error.
         overall, outputs, modules: Each with `std_error`, `std_ratio`, `mean_error` and
             `equivalent_samples`: of all outputs, of each, and by module path.
         sources, left_out: The noise that was found, and that of `train()` which is not included.
-        seconds, seconds_per_sample: Of the model, and of the sampling method.
+        seconds, seconds_per_sample: The model's time, and that of one sample of MC dropout.
         advice: What would bring it closer.
     """
 
