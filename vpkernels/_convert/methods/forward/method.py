@@ -255,6 +255,8 @@ class Forward(MomentMethod):
         heads, logits = payload.heads, self.as_moments(value)
         if payload.softmax and payload.softmax[2] == dim and not self.request.is_covariance:
             heads, logits = payload.softmax[:2]
+        if self.request.options.check and not self.request.is_covariance:
+            return heads, logits  # the spot check measures the scores themselves
         is_known = explain(heads, logits, dim) and (
             not any(head.since for head in heads) or alignment(heads, dim, logits.var)
         )
