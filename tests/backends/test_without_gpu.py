@@ -45,9 +45,19 @@ def test_the_product_on_a_simulated_accelerator():
     assert "skipped" not in output
 
 
+LONG_SEQUENCES = "test_packed_layer and (GRU or dtype1) or in_several_chunks and LSTM"
+
+
 def test_triton_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    run_kernel_suite("--backend=triton", TRITON_INTERPRET="1")
+    run_kernel_suite("--backend=triton", "-k", f"not ({LONG_SEQUENCES})", TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_long_sequences_by_tritons_interpreter():
+    pytest.importorskip("triton")
+    options = "-q", "tests/backends/kernels", "--backend=triton", "-k", LONG_SEQUENCES
+    assert " passed" in run(sys.executable, "-m", "pytest", *options, TRITON_INTERPRET="1")
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux")

@@ -34,7 +34,9 @@ def values_and_gradients(model, x):
     return *out, *torch.autograd.grad((out.mean.square() + out.var).sum(), list(model.parameters()))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["layers", "mlp", pytest.param("cnn", marks=pytest.mark.slow), "lstm"]
+)
 def test_compiles_once_with_the_fused_ops_for_any_batch_length_and_rho(name):
     make, shape, fused = MODELS[name]
     model, graphs = make(), []
