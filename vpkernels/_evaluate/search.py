@@ -80,12 +80,16 @@ class Search:
             sampling_seconds = per_sample * least_samples(self.tolerance)
             self.seconds_to_beat = 4 * sampling_seconds  # outputs with heavy tails need that many
         floor = self._try_forward() if "forward" in methods else 2 * self.plain_seconds
-        if "adjoint" in methods:
-            each = METHODS["adjoint"].passes_per_output * min(per_sample, self.plain_seconds)
-            least = floor + self.judge.width * each
-            self._consider("adjoint", lambda: self._converted(method="adjoint"), least)
+        each = METHODS["adjoint"].passes_per_output * min(per_sample, self.plain_seconds)
+        adjoint_seconds = floor + self.judge.width * each  # at the least
+        adjoint = "adjoint", lambda: self._converted(method="adjoint"), adjoint_seconds
+        # With few outputs it is quick to try. With many it would take the time that a fit needs.
+        if "adjoint" in methods and adjoint_seconds < sampling_seconds / 2:
+            self._consider(*adjoint)
         if "forward" in methods:
             self._try_calibrations(floor / _WORTH_A_FIT)
+        if "adjoint" in methods and "adjoint" not in self.tried:
+            self._consider(*adjoint)
         # Samples in bfloat16 may take a third of the time.
         if "sampling" in methods and (
             not self.passed or sampling_seconds < 3 * self.seconds_to_beat
