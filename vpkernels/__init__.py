@@ -20,7 +20,7 @@ from ._tuples import as_tuples
 from .nn._base import propagate
 from .nn._gaussian import kl_divergence
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Conformal",
