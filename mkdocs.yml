@@ -8,6 +8,8 @@ validation:
 nav:
   - Home: index.md
   - Using it on your model: using.md
+  - Intervals and prediction sets: conformal.md
+  - Serving: serving.md
   - What the converter follows: noise.md
   - Supported ops and stored formats: api.md
   - API reference: reference.md

@@ -8,6 +8,9 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 import vpkernels as vp
+from vpkernels._conformal.intervals import Interval
+from vpkernels._conformal.report import ConformalReport
+from vpkernels._conformal.sets import PredictionSet
 from vpkernels._convert.choice import Choice
 from vpkernels._convert.classify import Classification
 from vpkernels._convert.model import Converted
@@ -26,6 +29,9 @@ RESULTS = {
     "a classification": Classification,
     "classification.log_likelihood": Classification.log_likelihood,
     "a comparison": Report,
+    "a conformal interval": Interval,
+    "a conformal prediction set": PredictionSet,
+    "a conformal predictor's report": ConformalReport,
 }
 
 
