@@ -45,7 +45,7 @@ def measured(args, name, task):
         choice += ", then sampling"  # the spot check has overruled it
     count = fewest_samples(args, task, truth)
     own_count, timed = model.samples, sampler(task, min(count, MOST_TIMED))
-    is_plain_sampling = choice.startswith("sampling") and "bfloat16" not in choice
+    is_plain_sampling = choice.startswith("sampling") and choice.endswith(" samples")
     models = [task.net, timed, *[model] * (not is_plain_sampling)]
     with vp.propagate(task.net, False):
         plain, sampled, *own = seconds(*[partial(call, m, task.test) for m in models], laps=3)

@@ -28,6 +28,7 @@ def convert(
     samples: int = 30,
     seed: int | None = None,
     bfloat16: bool = False,
+    exact_last_dropout: bool = False,
 ) -> Converted:
     """A module that is called like `net` and returns the mean and variance of its MC dropout.
 
@@ -55,6 +56,8 @@ def convert(
         samples: How many the sampling method takes, from 2 to 1,000,000.
         seed: With one, the sampling method draws the same masks at every call.
         bfloat16: Whether the sampling method runs linear layers and convolutions in bfloat16.
+        exact_last_dropout: Whether the sampling method uses a formula for a dropout that only one
+            linear layer or convolution separates from an output. It then needs fewer samples.
     """
     net, entry = module_and_entry(net)
     options = make_options(
@@ -62,6 +65,6 @@ def convert(
         method="forward" if method is None else method,
         check=bool(check), falls_back=method is None and rho is None, approx=approx,
         outputs=outputs, batch_dim=batch_dim, max_outputs=max_outputs, samples=samples, seed=seed,
-        bfloat16=bool(bfloat16), entry=entry,
+        bfloat16=bool(bfloat16), exact_last_dropout=bool(exact_last_dropout), entry=entry,
     )  # fmt: skip
     return Converted(net, 0.0 if rho is None else rho, options)

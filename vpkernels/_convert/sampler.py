@@ -115,6 +115,9 @@ def _pull_back(
                     modes.enter_context(torch.autocast(kind, dtype))
                 estimator.run(plan, deep_copy(inputs, tracked), request._replace(on_samples=take))
 
+        if request.options.exact_last_dropout:  # the mean of a second part adds to each variance
+            pairs = zip(grads[::2], grads[1::2], strict=True)
+            grads = [g for mean, var in pairs for g in (mean, var, var, torch.zeros_like(var))]
         return resampled_gradients(replay, list(fresh.values()), grads, groups)
 
     return pull_back

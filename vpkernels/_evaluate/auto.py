@@ -17,7 +17,7 @@ from .ranks import alone
 from .search import Search
 
 LEAST_TOLERANCE = 0.005
-_CHOSEN_HERE = ("method", "samples", "rho", "bfloat16")
+_CHOSEN_HERE = ("method", "samples", "rho", "bfloat16", "exact_last_dropout")
 
 
 def auto(

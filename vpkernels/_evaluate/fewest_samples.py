@@ -1,4 +1,4 @@
-"""How many samples the sampling method needs for a tolerance, and whether bfloat16 will do."""
+"""How many samples the sampling method needs for a tolerance, and which short cuts it can take."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._convert.accuracy import Agreement, Sampler, enough_samples, pair_errors
+from .._convert.accuracy import Agreement, Sampler, enough_samples, own_error, pair_errors
 from .._convert.model import Converted
 from .._convert.trials import Target
 from .._moments import Moments
@@ -15,7 +15,7 @@ from .examples import Budget, Example
 from .judge import SURENESS, Judge
 
 MOST_SAMPLES = 10000
-_ROUNDING_SAMPLES = 16
+_TRIAL_SAMPLES = 16
 
 
 class SampleCount(NamedTuple):
@@ -62,14 +62,31 @@ class SamplingTrial:
     def _sampler(self, examples: list[Example]) -> Sampler:
         return lambda count: self._outputs(examples, samples=count, seed=next_key(self.seeds))
 
-    def fewest(self, tolerance: float, budget: Budget, always_allowed: int) -> SampleCount:
+    def last_dropout_gain(self) -> float:
+        """How many times fewer samples have the same error, if the last dropout is integrated."""
+        key = next_key(self.seeds)
+
+        def squared_error(is_exact: bool) -> float:
+            seeds, held = Generators(key), self.judge.held[:1]  # the same masks in both trials
+
+            def sampler(count: int) -> list[Moments]:
+                changes = {"samples": count, "seed": seeds.key(), "exact_last_dropout": is_exact}
+                return self._outputs(held, **changes)
+
+            return own_error(sampler, _TRIAL_SAMPLES, 32).error() ** 2
+
+        return squared_error(False) / max(squared_error(True), 1e-12)
+
+    def fewest(
+        self, tolerance: float, least: int, budget: Budget, always_allowed: int
+    ) -> SampleCount:
         """Sampling is unbiased, so two runs of it show its error, for any number of samples."""
 
         def may_go_on(count: int) -> bool:
             is_affordable = count <= always_allowed or budget.can_afford(4 * count)
             return count <= MOST_SAMPLES and is_affordable
 
-        sampler, least = self._sampler(self.judge.held[:2]), least_samples(tolerance)
+        sampler = self._sampler(self.judge.held[:2])
         # Fewer values measure the error more roughly, which costs more samples but less time now.
         values = 128 if budget.can_afford(64 * least) else 32
         count, found = enough_samples(sampler, least, tolerance, may_go_on, SURENESS, values)
@@ -86,7 +103,7 @@ class SamplingTrial:
         """How far bfloat16 moves the moments of the same few samples. Disturbed rows count half."""
 
         def error_on(example: Example) -> float:
-            same: Any = {"samples": _ROUNDING_SAMPLES, "seed": next_key(self.seeds)}
+            same: Any = {"samples": _TRIAL_SAMPLES, "seed": next_key(self.seeds)}
             both = [self._outputs([example], **same, bfloat16=flag) for flag in (False, True)]
             squares = [pair_errors(*pair).mean(1) for pair in zip(*both, strict=True)]
             is_finite = all(y.var.isfinite().all() for y in both[1])

@@ -39,7 +39,8 @@ def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator
     """A sampler of the model. That of a converted model has its options, and shares its plans."""
     if isinstance(net := module_and_entry(model)[0], Converted):
         own = net._refresh()
-        options = dataclasses.replace(own.options, method="sampling", bfloat16=False)
+        plainly: Any = {"method": "sampling", "bfloat16": False, "exact_last_dropout": False}
+        options = dataclasses.replace(own.options, **plainly)
         return Estimator(own.net, options, own.plans)
     return Estimator(net, options or Options(method="sampling"))
 

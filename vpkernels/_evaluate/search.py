@@ -29,6 +29,7 @@ from .timing import seconds_of, seconds_once
 
 _HOPELESS = 2  # times the best candidate's seconds
 _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no finer than this
+_WORTH_A_FORMULA, _MOST_GAIN = 1.3, 4  # in samples saved by integrating the last dropout
 _TIMED_SAMPLES, _WANTED_BATCHES = 8, 4
 _SHARES = {
     "reference": 0.2,
@@ -216,9 +217,13 @@ class Search:
     def _try_sampling(self) -> None:
         """It is the last resort, so it counts as passed even where the samples are too few."""
         trial = SamplingTrial(self._converted(method="sampling"), self.target, self.judge)
-        found = trial.fewest(
-            self.tolerance, self.budget, max(8 * least_samples(self.tolerance), 96)
-        )
+        least = least_samples(self.tolerance)
+        always_allowed = max(8 * least, 96)
+        if (gain := trial.last_dropout_gain()) > _WORTH_A_FORMULA:
+            self.options = dataclasses.replace(self.options, exact_last_dropout=True)
+            trial.model = self._converted(method="sampling")
+            least = max(round(least / min(gain, _MOST_GAIN)), 4)
+        found = trial.fewest(self.tolerance, least, self.budget, always_allowed)
         is_last_resort = not self.passed
         if not is_last_resort and found.errors.error() > self.tolerance:
             return self._skip("sampling", f"{found.samples} samples are too few")
@@ -231,7 +236,8 @@ class Search:
 
     def _add_sampling(self, found: SampleCount, bfloat16: bool) -> None:
         model = self._converted(method="sampling", samples=found.samples, bfloat16=bfloat16)
-        name = f"sampling, {found.samples} samples{' in bfloat16' * bfloat16}"
+        exactly = " with the last dropout exact" * self.options.exact_last_dropout
+        name = f"sampling, {found.samples} samples{exactly}{' in bfloat16' * bfloat16}"
         self._record(name, "slower", *found[1:], seconds_of(self._timed(model)))
         self.passed[name] = model
 

@@ -34,6 +34,7 @@ class Options:
     samples: int = 30
     seed: int | None = None
     bfloat16: bool = False
+    exact_last_dropout: bool = False
     entry: str = "forward"  # the name of the model's method that is called
     check: bool = True
     falls_back: bool = False  # on sampling, since the user has named no method

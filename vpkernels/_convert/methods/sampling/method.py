@@ -29,6 +29,7 @@ from .batching import (
     reorders,
     treats_rows_alone,
 )
+from .last_dropout import Conditional, Dropped, conditional_moments, total_moments
 from .statistics import GroupedMoments, RunningMoments, group_size
 from .tape import Batched, Slot, Tape, Unbatchable
 
@@ -55,6 +56,7 @@ class Sampling(Method):
         self.samples = options.samples
         self.batch_dim = options.batch_dim if request.is_covariance else None
         self.on_samples, self.is_rounded = request.on_samples, options.bfloat16
+        self.integrates = options.exact_last_dropout and not request.is_covariance
         self.is_reordered = False  # whether some stacks are channels-last, though torch's are not
         self.generators = None if options.seed is None else Generators(options.seed)
         self.tape, self.autocast = Tape(), _autocast_state()
@@ -110,6 +112,21 @@ class Sampling(Method):
         return [self.context.value(slot, slot.first) for slot in slots]
 
     def fallback(self, call: Call, reason: str = "") -> Any:
+        result = self._sampled(call)
+        if self.integrates and call.args and isinstance(call.args[0], Uncertain):
+            origin = conditional_moments(call, call.args[0].payload(self).origin, self._sampled)
+            return result if origin is None else self._with_origin(result, origin)
+        return result
+
+    def _with_origin(self, value: Uncertain, origin: Dropped | Conditional) -> Uncertain:
+        return self.context.value(value.payload(self)._replace(origin=origin), value.like)
+
+    def _sampled_parts(self, y: Any) -> Sequence[Any]:
+        """The values whose samples give an output's moments."""
+        origin = y.payload(self).origin if isinstance(y, Uncertain) else None
+        return origin if isinstance(origin, Conditional) else [y]
+
+    def _sampled(self, call: Call) -> Any:
         given = call
         if self.is_rounded:
             call = in_bfloat16(call)
@@ -174,7 +191,12 @@ class Sampling(Method):
         """Dropout: the other kinds are the model's own random calls."""
         if source.mask_shape is not None:
             return self.noise(source._replace(mask_shape=None), x.new_ones(source.mask_shape)) * x
-        return self._dropped(x, source.parameter)
+        dropped = self._dropped(x, source.parameter)
+        if not self.integrates or source.parameter == 1:
+            return dropped
+        # As it is now: the model may go on to change it in place.
+        before = Uncertain(self._slot(x.clone() if is_plain(x) else x), like_of(x))
+        return self._with_origin(dropped, Dropped(before, source.parameter))
 
     def _dropped(self, x: Any, p: float) -> Uncertain:
         key = next_key(self.generators)
@@ -233,10 +255,16 @@ class Sampling(Method):
             raise Unbatchable("the model returns Moments of its own")
         floats = [y for y in leaves(output) if like_of(y).is_floating_point()]
         if self.on_samples is not None:
+            if self.integrates:  # two parts for every output, as the backward pass expects
+                padded = [(*self._sampled_parts(y), torch.zeros_like(like_of(y))) for y in floats]
+                floats = [part for parts in padded for part in parts[:2]]
             for samples, chunk in self.tape.replay(list(map(self._slot, floats)), self.samples):
                 self.on_samples(samples, chunk)
             return None
-        slots = [self._slot(y) for y in floats if isinstance(y, Uncertain)]
+        parts = [
+            part for y in floats if isinstance(y, Uncertain) for part in self._sampled_parts(y)
+        ]
+        slots = list(map(self._slot, parts))
         totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in slots]
         for _, chunk in self.tape.replay(slots, self.samples):
             for total, values in zip(totals, chunk, strict=True):
@@ -245,7 +273,7 @@ class Sampling(Method):
 
         def estimate(y: Any) -> Any:
             if isinstance(y, Uncertain) and y.like.is_floating_point():
-                return next(results).result()
+                return total_moments(*[next(results).result() for _ in self._sampled_parts(y)])
             if isinstance(y, Uncertain):
                 self.has_random_integers = True
                 return y.payload(self).first

@@ -14,6 +14,7 @@ from ...._moments import Moments, zero_var
 from ...core.method import Call, Request
 from ...core.structure import map_leaves
 from ...core.value import Uncertain
+from .last_dropout import total_moments
 from .method import Sampling
 from .statistics import group_size, moments_of
 from .tape import Batched
@@ -26,6 +27,7 @@ class Stack(NamedTuple):
 
     values: Tensor
     first: Tensor
+    origin: Any = None  # see last_dropout.py
 
     def like(self) -> Tensor:
         return self.first
@@ -38,6 +40,7 @@ class Stacked(Sampling):
         self.samples, self.seed = request.options.samples, request.options.seed
         self.group, self.masks = group_size(self.samples), 0
         self.is_rounded, self.is_reordered = request.options.bfloat16, False
+        self.integrates = request.options.exact_last_dropout
 
     def _hold(self, tensor: Tensor) -> list[Tensor]:
         return [tensor]
@@ -95,6 +98,7 @@ class Stacked(Sampling):
                 return y
             if not isinstance(y, Uncertain):
                 return Moments(y, zero_var(y))
-            return moments_of(y.payload(self).values, self.group)
+            stacks = [part.payload(self).values for part in self._sampled_parts(y)]
+            return total_moments(*[moments_of(values, self.group) for values in stacks])
 
         return map_leaves(estimate, output)

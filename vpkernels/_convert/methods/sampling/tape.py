@@ -1,7 +1,7 @@
 """The steps after the first noise, recorded on one sample and replayed on chunks of the others."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Slot(NamedTuple):
 
     index: int  # type: ignore[assignment]
     first: Tensor  # its value in the first sample
+    origin: Any = None  # see last_dropout.py
 
     def like(self) -> Tensor:
         return self.first
