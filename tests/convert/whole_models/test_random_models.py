@@ -27,7 +27,7 @@ pytestmark = pytest.mark.host_only
 COUNT, FIRST = (
     int(os.environ.get(f"VPKERNELS_{n}", v)) for n, v in (("MODELS", 120), ("FIRST", 0))
 )
-ROWS, SAMPLES = 512, 16  # the rows are alike, so each sample gives 1,024 draws
+ROWS, SAMPLES = 512, 16  # the rows are alike, so each sample gives 512 draws
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -265,11 +265,13 @@ def fault_of(seed, way, truth):
     if net.output == "with an index" and not (out.best == 1).all():
         return "the index is not the plain model's"
     # Six standard errors of the difference of two estimates, each from as many draws.
-    gaps = truth - truth.mean(0)
-    for ours, draws in ((y.mean, truth), (y.var, gaps.square())):
-        if (
-            (ours.mean(0) - draws.mean(0)).abs() > 6 * (2 * draws.var(0) / len(draws)).sqrt()
-        ).any():
+    # A row's variance from n samples has the variance (μ₄ − σ⁴) / n + 2σ⁴ / (n (n − 1)). The second
+    # term is nearly all of it for a draw with two values that are about equally likely.
+    squares = (truth - truth.mean(0)).square()
+    from_row_means = 2 * squares.mean(0).square() / (SAMPLES - 1)
+    for ours, draws, more in ((y.mean, truth, 0), (y.var, squares, from_row_means)):
+        standard_error = ((2 * draws.var(0) + more) / len(draws)).sqrt()
+        if ((ours.mean(0) - draws.mean(0)).abs() > 6 * standard_error).any():
             return f"{ours.mean(0).tolist()} for {draws.mean(0).tolist()}"
     return None
 
