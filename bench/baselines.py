@@ -59,8 +59,11 @@ def mc_torch_uncertainty(net, samples):
     return lambda x: _moments(wrapped(x).unflatten(0, (samples, -1)))
 
 
-def mc_done_well(net, samples):
-    """All before the first dropout runs once, the rest on cache-sized batches of samples."""
+def mc_done_well(net, samples, batch_elements=1 << 21):
+    """All before the first dropout runs once, and the rest on batches of samples.
+
+    The default size of a batch suits a CPU's cache.
+    """
     certain, noisy = nn.Identity(), _noisy(net)
     if isinstance(net, nn.Sequential):
         first = next(
@@ -70,7 +73,7 @@ def mc_done_well(net, samples):
 
     def estimate(x):
         features, draws = certain(x), []
-        for part in torch.arange(samples).split(max(1, (1 << 21) // features.numel())):
+        for part in torch.arange(samples).split(max(1, batch_elements // features.numel())):
             batch = features.expand(len(part), *features.shape).flatten(0, 1)
             draws.append(noisy(batch).unflatten(0, (len(part), -1)))
         return _moments(torch.cat(draws))

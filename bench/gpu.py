@@ -26,12 +26,14 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-STAGES = ("build", "headline", "test", "sanitize", "time")
+STAGES = ("build", "headline", "test", "sanitize", "compile", "time")
 TIMED_STAGES = ("headline", "time")
 BACKENDS = ("triton", "cuda")
 SANITIZED = "test_routes and dtype0 or masks_are_the or max_pool or shapes_and_layouts"
 CHECKS_WITHOUT_A_GPU = ("test_without_gpu.py", "test_install.py")
 TIMED_OUT = (124, 137)
+CASES_PER_JOB = 6  # starting a process takes longer than timing a case
+TIMING = r'(?m)^\{"name".*'
 
 
 class Job(NamedTuple):
@@ -89,13 +91,15 @@ def jobs_of(stage):
     from gpu_cases import CASES, HEADLINES
 
     timer = [sys.executable, str(ROOT / "bench" / "gpu_cases.py")]
-    names, seconds = (HEADLINES, 75) if stage == "headline" else (CASES, 150)
-    timings = [Job(name, [*timer, name], r'(?m)^\{"name"', None, seconds) for name in names]
+    if stage == "compile":  # side by side, into the caches that the timings will read
+        return [Job(name, [*timer, "--compile", name], "compiled") for name in CASES]
     if stage == "time":
-        return timings
+        groups = [list(CASES)[i : i + CASES_PER_JOB] for i in range(0, len(CASES), CASES_PER_JOB)]
+        return [Job(f"from {names[0]}", [*timer, *names], TIMING) for names in groups]
     # `info` races each kind of kernel, and a route that is passed over warns.
     info = [sys.executable, "-W", "error:vpkernels passes over", "-m", "vpkernels", "info"]
-    return [*timings, Job("the race", info, "Routes on cuda", None, 120)]
+    headlines = Job("timings", [*timer, *HEADLINES], TIMING)
+    return [headlines, Job("the race", info, "Routes on cuda", None, 120)]
 
 
 def fingerprint():
@@ -150,9 +154,9 @@ class Session:
             result["state"] = "passed"
         elif status in TIMED_OUT and seconds < job.most_seconds and " FAILED" not in text:
             result["state"] = "unfinished"  # the next command gives it the full time
-        if timing := re.search(r'(?m)^\{"name".*', text):
-            result["timing"] = json.loads(timing[0])
-            print(tables.every_candidate([result["timing"]]).splitlines()[-1], flush=True)
+        if timings := [json.loads(line) for line in re.findall(TIMING, text)]:
+            result["timings"] = timings
+            print(*tables.every_candidate(timings).splitlines()[2:], sep="\n", flush=True)
         with self.lock:
             self.results[stage][job.name], self.logs[log] = result, ended.stdout
             self.save()
@@ -177,7 +181,7 @@ class Session:
                 print(result["end"][-500:], end="\n\n")
             found.append((stage, states))
         timed = [result for stage in TIMED_STAGES for result in self.results[stage].values()]
-        if timings := [result["timing"] for result in timed if "timing" in result]:
+        if timings := [timing for result in timed for timing in result.get("timings", [])]:
             print(tables.every_candidate(timings), end="\n\n")
         for stage, states in found:
             counts = [f"{states.count(state)} {state}" for state in sorted(set(states))]

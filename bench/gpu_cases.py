@@ -1,18 +1,21 @@
-"""The timings of bench/gpu.py. Given a case's name, this prints its result as a line of JSON."""
+"""The timings of bench/gpu.py. For each case that is named, this prints a line of JSON."""
 
+import argparse
 import json
 import sys
+import traceback
 from functools import partial
 
+import baselines
 import cases
 import measure
 import torch
 from cases import Case, case
 from experiments import networks
 
+import vpkernels as vp
 from vpkernels._backends.triton.launch import TILINGS, Tiling
 from vpkernels._ops import dispatch
-from vpkernels._survey import describe_backend
 
 BFLOAT16 = torch.bfloat16
 
@@ -39,8 +42,28 @@ def graphed(call):
 def in_graphs(build, *args):
     """Without the time spent in Python."""
     calls = build(*args)
-    wanted = next(iter(calls)), "ours", "eager"
+    wanted = next(iter(calls)), "ours", "eager", "sampling", "done well"
     return {name: graphed(call) for name, call in calls.items() if name in wanted}
+
+
+def encoder():
+    """The shape of BERT-base."""
+    layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.1, "gelu", batch_first=True)
+    return torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+
+
+def whole_model(make, *shape):
+    net, x = make().to(cases.DEVICE).eval(), torch.rand(shape, device=cases.DEVICE)
+    forward = vp.convert(net, method="forward", check=False)
+    if make is encoder:  # attention needs a calibration, and a poor one costs as much as a good one
+        vp.calibrate(forward, [x[:2, :8]], per="channel", samples=4, seconds=1e-3, progress=False)
+    models = {
+        "forward pass": net,
+        "ours": forward,
+        "sampling": vp.convert(net, method="sampling", samples=30, check=False),
+        "done well": baselines.mc_done_well(net, 30, batch_elements=1 << 28),
+    }
+    return {name: partial(model, x) for name, model in models.items()}
 
 
 def tile_sweep(rows, width, dtype, tiling, route, candidates):
@@ -67,7 +90,14 @@ def affine(rows, width, rho, dtype, target=None):
 
 _GEMV = [(n, 1, depth, warps) for n in (2, 4, 8) for depth, warps in ((512, 4), (1024, 8))]
 _TILES = [(n, 16, depth, 4) for n in (32, 64, 128) for depth in (32, 64, 128)]
-_SHARED = "LSTM", "MLP", "small CNN, batch 256", "with backward", "Gaussian"
+_SHARED = "LSTM", "with backward", "Gaussian"
+_MODELS = {
+    "MLP, batch 1": (networks.deep_mlp, 1, 784),
+    "MLP, batch 4096": (networks.deep_mlp, 4096, 784),
+    "small CNN, batch 2560": (networks.small_cnn, 2560, 1, 28, 28),
+    "U-Net, batch 8, 256²": (networks.UNet, 8, 1, 256, 256),
+    "12-layer encoder, batch 8, 128 tokens": (encoder, 8, 128, 768),
+}
 
 
 def relu_alone():
@@ -100,31 +130,60 @@ CASES = {
     **{name: Case(build) for name, (build, _) in cases.CASES.items() if name.startswith(_SHARED)},
     "in a graph: affine, batch 1, 1024²": case(in_graphs, cases.affine, 1, 1024, 0.1),
     "in a graph: LSTM step, 256 units": case(in_graphs, cases.lstm_step, 256),
-    "in a graph: MLP, batch 1": case(in_graphs, cases.model, networks.deep_mlp, 1),
+    **{name: case(whole_model, *args) for name, args in _MODELS.items()},
+    **{f"in a graph: {name}": case(in_graphs, whole_model, *a) for name, a in _MODELS.items()},
     "tiles of the GEMV": case(tile_sweep, 1, 8192, BFLOAT16, "one row", "GEMV", _GEMV),
     "tiles of split-K": case(tile_sweep, 16, 4096, BFLOAT16, "narrow", "split-K", _TILES),
 }
 
 
-@torch.no_grad()
-def main(name):
-    """A candidate that fails or differs is left out of the timings, and fails the case."""
+def compile_case(name):
+    for call in CASES[name].build().values():
+        call()
+    print(f"{name}: compiled")
+    return []
+
+
+def time_case(name):
+    """Prints the timings, and returns the faults. A candidate that fails or differs is left out."""
     build, target = (HEADLINES | CASES)[name]
     calls, faults = build(), []
     for other in [n for n in calls if n.startswith(measure.SAME_RESULT) and n != "ours"]:
         try:
             measure.check_equal({"ours": calls["ours"], other: calls[other]})
         except Exception as error:
-            faults.append(f"{other}: {error!r}")
+            faults.append(f"{name}, {other}: {error!r}")
             del calls[other]
     race = measure.Race(calls)
     for _ in range(9):
         race.lap()
-    where = {"gpu": torch.cuda.get_device_name(), "routes": describe_backend(torch.ones(1).cuda())}
-    print(json.dumps({"name": name, **where, **measure.results(race, target)}))
-    faults += map(str, getattr(dispatch.loaded.get(dispatch.RACE), "failures", {}).items())
+    racer = dispatch.loaded.get(dispatch.RACE)
+    choices = getattr(racer, "choices", {})
+    where = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "routes": {f"{key[0].__name__} {key[-1]}": c.seconds for key, c in choices.items()},
+    }
+    print(json.dumps({"name": name, **where, **measure.results(race, target)}), flush=True)
+    choices.clear()
+    return faults + list(map(str, getattr(racer, "failures", {}).items()))
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=HEADLINES | CASES, metavar="name")
+    parser.add_argument("--compile", action="store_true", help="only fill the compilers' caches")
+    args, faults = parser.parse_args(), []
+    for name in args.names:
+        try:
+            faults += (compile_case if args.compile else time_case)(name)
+        except Exception:  # the other cases are still worth their timings
+            faults.append(f"{name}: {traceback.format_exc()}")
+        torch.backends.fp32_precision = "none"
+        torch.compiler.reset()
     return "\n".join(faults) or None
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())

@@ -98,7 +98,8 @@ def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypat
 
 def test_the_gpu_command_times_the_headlines_first_and_sanitizes_only_our_kernels():
     assert gpu.STAGES[:2] == ("build", "headline")
-    assert sum(job.most_seconds for job in gpu.jobs_of("headline")[:4]) <= 300
+    first = gpu.jobs_of("headline")[0]
+    assert set(gpu_cases.HEADLINES) <= set(first.command) and first.most_seconds <= 300
     filters = [job.command for job in gpu.jobs_of("sanitize")]
     assert all("kne=tiles" in command or "kns=_ZN2vp" in command for command in filters)
 
