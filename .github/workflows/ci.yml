@@ -17,6 +17,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+      - run: .venv/bin/pytest -n 2 -m slow
 
   wheels:
     runs-on: ubuntu-latest

@@ -45,37 +45,46 @@ def test_the_product_on_a_simulated_accelerator():
     assert "skipped" not in output
 
 
-LONG_SEQUENCES = "test_packed_layer and (GRU or dtype1) or in_several_chunks and LSTM"
+LONG_WHEN_INTERPRETED = (
+    "packed or no_finite_input or opcheck or test_half_precision or long_rows or test_an_lstm"
+)
 
 
 def test_triton_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    run_kernel_suite("--backend=triton", "-k", f"not ({LONG_SEQUENCES})", TRITON_INTERPRET="1")
+    selection = f"not ({LONG_WHEN_INTERPRETED})"
+    run_kernel_suite("--backend=triton", "-k", selection, TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
-def test_long_sequences_by_tritons_interpreter():
+def test_the_long_cases_by_tritons_interpreter():
     pytest.importorskip("triton")
-    options = "-q", "tests/backends/kernels", "--backend=triton", "-k", LONG_SEQUENCES
+    options = "-q", "tests/backends/kernels", "--backend=triton", "-k", LONG_WHEN_INTERPRETED
     assert " passed" in run(sys.executable, "-m", "pytest", *options, TRITON_INTERPRET="1")
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux")
-def test_cuda_and_16_lane_cpu_kernels_on_the_host_under_sanitizers(tmp_path):
-    """Sixteen lanes are the AVX-512 build's logic, lowered to what any processor has."""
-    library = tmp_path / "_native.so"
-    flags = "-std=c++17 -O1 -shared -fPIC -fopenmp -Wno-psabi -fno-sanitize-recover=all"
-    macros = "VP_LANES=16 VP_KERNELS=portable_kernels VP_WITH_CUDA VP_MAX_BLOCKS=3"
-    run(
-        *("g++", *flags.split(), "-fsanitize=address,alignment,bounds", "-o", library),
+@pytest.mark.parametrize("backend", ["cuda", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_kernels_on_the_host_under_sanitizers(backend, tmp_path):
+    """The CPU's have sixteen lanes, which is the AVX-512 build's logic on any processor."""
+    sources = {"cpu": "csrc/cpu/entry_points.cpp", "cuda": "csrc/cuda/launch.cu"}
+    library, objects = tmp_path / "_native.so", [tmp_path / f"{name}.o" for name in sources]
+    checks = "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"
+    macros = "VP_KERNELS=portable_kernels VP_WITH_CUDA VP_MAX_BLOCKS=3"
+    compiler = (
+        *("g++", "-std=c++17", "-fPIC", "-fopenmp", "-Wno-psabi"),
         *[f"-D{macro}" for macro in macros.split()],
+        f"-DVP_LANES={16 if backend == 'cpu' else 4}",
         f'-DVP_CUDA_RUNTIME="{ROOT / "tests/backends/cuda_host/runtime.h"}"',
         *(f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"),
-        *("csrc/bindings.cpp", "csrc/cpu/entry_points.cpp", "-x", "c++", "csrc/cuda/launch.cu"),
     )
+    for (name, source), target in zip(sources.items(), objects, strict=True):
+        options = ("-O1", *checks) if name == backend else ()  # the other is only linked
+        run(*compiler, *options, "-c", "-x", "c++", source, "-o", target)
+    run(*compiler, *checks, "-shared", "csrc/bindings.cpp", *objects, "-o", library)
     runtimes = [run("g++", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so")]
     run_kernel_suite(
-        *("--backend=cuda", "--backend=cpu", f"--host-build={library}", "-k", "not compile", "-s"),
+        *(f"--backend={backend}", f"--host-build={library}", "-k", "not compile", "-s"),
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",
     )
@@ -162,10 +171,10 @@ def test_a_new_width_compiles_nothing(triton_launches):
 @pytest.mark.parametrize(
     ("architecture", "dtype", "tf32"),
     [
-        (80, torch.float16, False),
-        (80, torch.float32, True),
-        (90, torch.bfloat16, False),
-        (90, torch.float32, False),
+        pytest.param(80, torch.float16, False, marks=pytest.mark.slow),
+        pytest.param(80, torch.float32, True, marks=pytest.mark.slow),
+        pytest.param(90, torch.bfloat16, False, marks=pytest.mark.slow),
+        pytest.param(90, torch.float32, False, marks=pytest.mark.slow),
         (90, torch.float32, "variances"),
     ],
 )

@@ -78,7 +78,9 @@ def test_compiled_lstm_layer_trains_and_follows_the_forced_backend():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["layers", "mlp", "cnn", pytest.param("lstm", marks=pytest.mark.slow)]
+)
 def test_export_save_and_load(name, strict, tmp_path):
     make, shape, _ = MODELS[name]
     model, x = make(), torch.randn(5, *shape)

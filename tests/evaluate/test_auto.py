@@ -148,6 +148,7 @@ def test_more_samples_than_the_reference_has_are_still_judged_rightly():
     assert std_error(model(x), mc_dropout(net, x, samples=20000)) < 1.2 * 0.3
 
 
+@pytest.mark.slow
 def test_a_lucky_draw_on_few_values_does_not_set_the_number_of_samples(monkeypatch):
     # The mean's error is 1 / √N, so N < 16 misses. Two standard errors let 2.5% of searches do so.
     monkeypatch.setattr(search, "seconds_of", lambda call: 1.0)  # so nothing beats sampling

@@ -185,10 +185,17 @@ def test_ops_compile(whole, masked):
     # One backend on both sides, since a compiler is otherwise given formulas in place of kernels.
     with vp.backend("cpu"), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=masked):
         assert_near(torch.compile(model, fullgraph=whole, backend="eager")(x), model(x), 1e-6)
-    if whole and not masked:
-        with vp.backend("cpu"):
-            assert_near(torch.export.export(model, (x,), strict=True).module()(x), model(x), 1e-6)
-        assert_near(torch.export.export(model, (x,)).module()(x), model(x), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.host_only
+def test_ops_export():
+    ops = [op for op in OPS if compiles_whole(op) and not is_masked(op)]
+    model, x = converted(lambda x: [op(x.clone()) for op in ops]), random_moments(2, 3, 4)
+    with vp.backend("cpu"):
+        expected = model(x)
+        assert_near(torch.export.export(model, (x,), strict=True).module()(x), expected, 1e-6)
+    assert_near(torch.export.export(model, (x,)).module()(x), model(x), 1e-4)
 
 
 @pytest.mark.parametrize(
