@@ -19,6 +19,15 @@ jobs:
       - run: .ci/run
       - run: .venv/bin/pytest -n 2 -m slow
 
+  oldest-torch:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install torch==2.11.0 -e ".[test]" && pytest -n 2
+
   wheels:
     runs-on: ubuntu-latest
     steps:

@@ -186,4 +186,5 @@ def certain_stack(stack: Stack, x: Packed, training: bool) -> Result:
         steps = x.data.shape[0] // x.batch if x.batch else 1
         out, *last = kernel(x.data.unflatten(0, (steps, x.batch)), state, *options, False)
         out = out.flatten(0, 1)
+        last = [s.flatten(0, -3) for s in last]  # an export in torch 2.11 gives them one more axis
     return out, last[0], last[-1]

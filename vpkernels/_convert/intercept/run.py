@@ -149,6 +149,8 @@ class Run(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.unflatten:  # torch 2.11 cannot compile the method
+            func = torch.unflatten
         if self.in_rule:
             return func(*args, **(kwargs or {}))
         return self.call(func, args, kwargs or {})

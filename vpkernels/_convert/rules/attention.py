@@ -60,7 +60,8 @@ def _scaled_dot_product(
         return x.repeat_interleave(heads // x.shape[-3], -3) if enable_gqa else x
 
     def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
-        scores = query @ shared_out(key).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        scores = torch.matmul(query, shared_out(key).mT)  # torch 2.11 cannot compile their @
+        scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
         if mask is None:
             return scores.softmax(-1)
         if mask.dtype == torch.bool:  # a random one
@@ -73,6 +74,8 @@ def _scaled_dot_product(
         operands = query, key, attn_mask
         is_certain = _are_certain(operands)
         weights = attention_weights(*operands) if is_certain else call(attention_weights, *operands)
-        return method.context.traced(lambda: F.dropout(weights, dropout_p) @ shared_out(value))
+        return method.context.traced(
+            lambda: torch.matmul(F.dropout(weights, dropout_p), shared_out(value))
+        )
 
     return method.attention(attend)

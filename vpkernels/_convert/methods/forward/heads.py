@@ -106,8 +106,8 @@ def after(heads: Sequence[Sequence[Head]], steps: Sequence[Any]) -> tuple[Head, 
 
 def explain(heads: Sequence[Head], x: Moments, dim: int) -> bool:
     """Whether the shapes allow that x's classes are the heads' channels."""
-    return bool(heads) and all(
-        x.shape[dim] == head.var.shape[head.axis] and (bool(head.since) or dim == head.axis)
+    return len(heads) > 0 and all(
+        x.shape[dim] == head.var.shape[head.axis] and (len(head.since) > 0 or dim == head.axis)
         for head in heads
     )
 

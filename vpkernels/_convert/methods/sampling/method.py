@@ -150,7 +150,7 @@ class Sampling(Method):
         result = (self._seeded(whole) if call.draws else whole)(*[slot.first for slot in inputs])
         if not (firsts := leaves(result)):
             raise Unbatchable("the model reads a random value in Python")
-        is_first_only = is_stacked[:1] == [True] and len(inputs) == 1 and bool(call.args)
+        is_first_only = is_stacked[:1] == [True] and len(inputs) == 1 and len(call.args) > 0
         batched = self._batched(given, function, operands, inputs, is_first_only)
         batched = self._seeded(batched) if call.draws else batched
         values = iter(self._record(batched, inputs, firsts, given.func))
