@@ -34,6 +34,21 @@ def test_channels_last_samples_are_the_same_samples(end, monkeypatch):
     assert layouts and model._estimator.why_looped is None
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("axes", [2, 3])
+def test_global_pooling_of_channels_last_samples_needs_no_loop(axes, monkeypatch):
+    conv, pool = getattr(nn, f"Conv{axes}d"), getattr(nn, f"AdaptiveAvgPool{axes}d")
+    layers, x = nn.Sequential(nn.Dropout(), conv(3, 4, 1), pool(1)), torch.randn(2, 3, *[4] * axes)
+    # A mean over the positions, after a 1 × 1 convolution, is linear in the dropout's result.
+    squares = layers[1].weight.flatten(1).square()
+    var = x.square().flatten(2).sum(2) @ squares.T / x[0, 0].numel() ** 2
+    monkeypatch.setattr(layout, "_LEAST_ELEMENTS", 0)
+    model = convert(layers, method="sampling", samples=5000, seed=0)
+    found = model(x)
+    assert model._estimator.why_looped is None
+    torch.testing.assert_close(found.var.flatten(1), var, rtol=5 * (2 / 5000) ** 0.5, atol=0)
+
+
 def net(offset=0.0):
     layers = nn.Sequential(nn.Dropout(0.3), nn.Linear(16, 4))
     layers[1].bias.data += offset

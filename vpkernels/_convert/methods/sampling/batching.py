@@ -21,12 +21,16 @@ CONVOLUTIONS = {
     *(F.conv1d, F.conv2d, F.conv3d),
     *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 }
+# The axes of a batched input. Under vmap, torch would loop over channels-last samples, and warn.
+_POOLED_AXES = {F.adaptive_avg_pool2d: 4, F.adaptive_avg_pool3d: 5}
 
 
 def treats_rows_alone(call: Call, operands: list[Any]) -> bool:
     """Whether the samples may join the batch axis of the call's first operand."""
     if call.func is F.batch_norm:
         return not (call.args[5] if len(call.args) > 5 else call.kwargs.get("training"))
+    if call.func in _POOLED_AXES:
+        return operands[0].dim() == _POOLED_AXES[call.func]
     is_batched = call.func in CONVOLUTIONS and operands[0].dim() == operands[1].dim()
     return is_batched or call.func is F.group_norm
 
