@@ -3,6 +3,7 @@
 import functools
 import gzip
 import inspect
+import json
 import re
 import runpy
 import subprocess
@@ -102,6 +103,19 @@ def test_the_gpu_command_times_the_headlines_first_and_sanitizes_only_our_kernel
     assert set(gpu_cases.HEADLINES) <= set(first.command) and first.most_seconds <= 300
     filters = [job.command for job in gpu.jobs_of("sanitize")]
     assert all("kne=tiles" in command or "kns=_ZN2vp" in command for command in filters)
+
+
+def test_a_gpu_timing_that_fails_does_not_lose_the_next(monkeypatch, capsys):
+    def whole_model():
+        return gpu_cases.whole_model(gpu_cases.networks.deep_mlp, 1, 784)
+
+    cases = {"broken": gpu_cases.Case(lambda: 1 / 0), "working": gpu_cases.Case(whole_model)}
+    monkeypatch.setattr(gpu_cases, "CASES", cases)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(sys, "argv", ["gpu_cases.py", *cases])
+    assert re.search(r"(?s)^broken: .*ZeroDivisionError", gpu_cases.main())
+    (line,) = re.findall(gpu.TIMING, capsys.readouterr().out)
+    assert list(json.loads(line)["seconds"]) == ["forward pass", "ours", "sampling", "done well"]
 
 
 def test_a_slow_first_call_is_not_a_benchmarks_timing(monkeypatch):
