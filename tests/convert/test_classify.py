@@ -151,7 +151,7 @@ def test_scores_take_the_logits_stds_from_the_calibration(classes):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("classes", [4, 40])
+@pytest.mark.parametrize("classes", [4, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_final_softmax_compiles_and_exports(classes):
     model, x = (
         convert(after(lambda y: (y / 2).softmax(1), nn.Linear(8, classes))),

@@ -45,7 +45,8 @@ out = [torch.from_numpy(y) for y in session.run(None, {session.get_inputs()[0].n
     ("name", "runtime"),
     [
         *[(name, "pt2") for name in MODELS],
-        *[(name, "onnx") for name in MODELS if name != "cnn"],
+        *[(name, "onnx") for name in ("calibrated", "sampling")],
+        pytest.param("lstm", "onnx", marks=pytest.mark.slow),
         ("calibrated", "aoti"),
         *[pytest.param(name, "aoti", marks=pytest.mark.slow) for name in list(MODELS)[1:]],
     ],

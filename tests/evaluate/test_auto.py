@@ -141,6 +141,7 @@ def test_a_tolerance_that_is_not_reached_warns():
     assert model.report.chosen.std_error > 0.1 and model.samples <= 800
 
 
+@pytest.mark.slow
 def test_more_samples_than_the_reference_has_are_still_judged_rightly():
     net, x = nn.Sequential(exact(), nn.ReLU()), torch.randn(256, 16)
     model = auto(torch.jit.script(net), tolerance=0.3)

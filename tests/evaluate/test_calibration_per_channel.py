@@ -197,7 +197,10 @@ def test_it_compiles_and_exports(shape, tmp_path):
     assert_near([torch.from_numpy(result) for result in results], model(x), 1e-3)
 
 
-@pytest.mark.parametrize("last", [nn.LayerNorm(4), nn.Conv1d(8, 2, 2, 2), nn.GRU(4, 4)])
+@pytest.mark.parametrize(
+    "last",
+    [nn.LayerNorm(4), nn.Conv1d(8, 2, 2, 2), pytest.param(nn.GRU(4, 4), marks=pytest.mark.slow)],
+)
 def test_the_calibration_that_was_fitted_with_gradients_is_the_one_that_runs(last):
     net, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 4), last), torch.randn(2, 8, 4)
     model = calibrated(convert(net), 64, 8, 4)
