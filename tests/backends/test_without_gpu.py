@@ -66,7 +66,7 @@ def test_the_long_cases_by_tritons_interpreter():
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux")
 @pytest.mark.parametrize("backend", ["cuda", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_kernels_on_the_host_under_sanitizers(backend, tmp_path):
-    """The CPU's have sixteen lanes, which is the AVX-512 build's logic on any processor."""
+    """The CPU kernels are built with sixteen lanes, to test AVX-512's logic on any processor."""
     sources = {"cpu": "csrc/cpu/entry_points.cpp", "cuda": "csrc/cuda/launch.cu"}
     library, objects = tmp_path / "_native.so", [tmp_path / f"{name}.o" for name in sources]
     checks = "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"
