@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._higher_order_ops.scan import scan
+from torch._higher_order_ops.scan import scan as torch_scan
+from torch._higher_order_ops.scan import scan_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode
 
-__all__ = ["OpOverload", "OpOverloadPacket", "pytree", "scan"]
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
 
 def is_transformed() -> bool:
@@ -297,3 +298,33 @@ def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]
     names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     names += ["running_mean", "running_var"] if given.get("training") else []
     return [t for t in pytree.tree_leaves([given.get(name) for name in names]) if t is not None]
+
+
+Tensors = list[Tensor]
+Stepped = tuple[Tensors, Tensor]  # a name, since Dynamo cannot evaluate this in an annotation
+
+
+def scan(
+    step: Callable[[Tensors, Tensors, Tensors], Stepped],
+    carried: Tensors,
+    by_step: Tensors,
+    fixed: Tensors,
+) -> Stepped:
+    """A loop that is one node of an exported graph. Returns the last state and the steps' outputs.
+
+    `step` takes the state, its own slice of each of `by_step`, and `fixed`. It may use no other
+    tensor. It returns the new state and one output.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch_scan(lambda state, own: step(state, own, fixed), carried, by_step)
+    # Without Dynamo torch's `scan` leaves out the dynamic sizes, which AOTInductor must be given.
+    sizes = [size for size in carried[0].shape if isinstance(size, torch.SymInt)]
+
+    def flat_step(*operands: Tensor) -> Tensors:
+        given = iter(operands)
+        state, own, same = [[next(given) for _ in group] for group in (carried, by_step, fixed)]
+        state, output = step(state, own, same)
+        return [*state, output]
+
+    *last, outputs = scan_op(flat_step, carried, by_step, (*fixed, *sizes))
+    return last, outputs

@@ -79,6 +79,25 @@ torch.save(out, "out.pt")
     assert_near(torch.load(tmp_path / "out.pt"), expected, 0.07 if name == "sampling" else 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("make", "strict"),
+    [
+        (lambda: nn.GRU(4, 3, bidirectional=True), False),
+        pytest.param(lambda: nn.LSTM(4, 3, 2, proj_size=2), False, marks=pytest.mark.slow),
+        pytest.param(lambda: nn.RNN(4, 3, bias=False), True, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+@torch.no_grad()
+def test_an_exported_recurrent_layer_takes_another_batch_size(make, strict):
+    net = Forward(lambda s, x: s.layer(s.drop(x))[0], layer=make(), drop=nn.Dropout(0.3))
+    model, example, x = convert(net, rho=0.1), torch.randn(6, 5, 4), torch.randn(6, 9, 4)
+    expected, shapes = model(x), torch.export.ShapesCollection()
+    shapes[example] = {1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, (example,), dynamic_shapes=shapes, strict=strict)
+    assert_near(program.module()(x), expected, 1e-4)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_arguments_keep_their_names(strict):
     class Net(nn.Module):

@@ -114,10 +114,10 @@ def test_the_values_beneath_a_transform():
 
 
 def test_scan_is_a_loop():
-    def step(total, x):
-        return total + x, total + x
+    def step(state, own, fixed):
+        return [state[0] + own[0] * fixed[0]], state[0] + own[0] * fixed[0]
 
-    last, steps = _compat.scan(step, torch.zeros(1), torch.ones(3, 1))
+    (last,), steps = _compat.scan(step, [torch.zeros(1)], [torch.ones(3, 1)], [torch.ones(1)])
     assert last.tolist() == [3] and steps.tolist() == [[1], [2], [3]]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import scan
+from ..._compat import Stepped, Tensors, scan
 from ..._moments import Pair, product, widen
 from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
 from .activations import activate
@@ -194,15 +194,21 @@ def scan_layer(layer: Layer, mean: Tensor, var: Tensor | None, state: State) -> 
     layer = Layer._make([_detached(field) for field in layer])
     from_x = planes(mean, var, layer.w_ih, layer.b_ih, layer.rho, layer.input_dropout)
     by_step = [t.unflatten(0, (-1, batch)) for t in from_x if t is not None]
+    by_step = [t.flip(0) if layer.reverse else t for t in by_step]
     # A loop in ONNX cannot carry a c without elements.
     carried = state._replace(c_mean=widen(state.c_mean))[: 4 if layer.cell == LSTM else 2]
+    names = [name for name in Layer._fields if isinstance(getattr(layer, name), Tensor)]
 
-    def step(old: list[Tensor], own: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        now = State(*old, *state[len(old) :])
-        new = _advanced(layer, Planes._make([*own, None][:3]), now, planes, activate)
-        return list(new[: len(old)]), [t.clone() for t in new[:2]]
+    def step(old: Tensors, own: Tensors, weights: Tensors) -> Stepped:
+        inner = layer._replace(**dict(zip(names, weights, strict=True)))  # type: ignore[arg-type]
+        now = State._make([*old, old[0][:, :0], old[1][:, :0]][:4])
+        new = _advanced(inner, Planes._make([*own, None][:3]), now, planes, activate)
+        # As one tensor: AOTInductor writes invalid C++ if it can reuse a loop's output in place.
+        return list(new[: len(old)]), torch.stack([widen(new.h_mean), new.h_var])
 
-    last, out = scan(step, [t.clone() for t in carried], by_step, reverse=layer.reverse)
+    weights = [getattr(layer, name) for name in names]
+    last, out = scan(step, [t.clone() for t in carried], by_step, weights)
     h_mean, h_var, c_mean, c_var = [t + poison for t in (*last, *state[len(last) :])]
-    means, variances = [t.flatten(0, 1) + poison for t in out]
-    return (means, variances), State(h_mean, h_var, c_mean.to(dtype), c_var)
+    out = out.flip(0) if layer.reverse else out
+    means, variances = [t.flatten(0, 1) + poison for t in out.unbind(1)]
+    return (means.to(dtype), variances), State(h_mean, h_var, c_mean.to(dtype), c_var)
