@@ -64,18 +64,19 @@ class SamplingTrial:
 
     def last_dropout_gain(self) -> float:
         """How many times fewer samples have the same error, if the last dropout is integrated."""
-        key = next_key(self.seeds)
+        key, held = next_key(self.seeds), self.judge.held[:1]
 
-        def squared_error(is_exact: bool) -> float:
-            seeds, held = Generators(key), self.judge.held[:1]  # the same masks in both trials
+        def sampler(is_exact: bool) -> Sampler:
+            seeds = Generators(key)  # the same masks with the formula and without it
+            return lambda count: self._outputs(
+                held, samples=count, seed=seeds.key(), exact_last_dropout=is_exact
+            )
 
-            def sampler(count: int) -> list[Moments]:
-                changes = {"samples": count, "seed": seeds.key(), "exact_last_dropout": is_exact}
-                return self._outputs(held, **changes)
-
-            return own_error(sampler, _TRIAL_SAMPLES, 32).error() ** 2
-
-        return squared_error(False) / max(squared_error(True), 1e-12)
+        pairs = zip(sampler(False)(2), sampler(True)(2), strict=True)
+        if all(torch.equal(drawn.var, exact.var) for drawn, exact in pairs):
+            return 1.0  # the formula applies to no output
+        drawn, exact = [own_error(sampler(flag), _TRIAL_SAMPLES, 32) for flag in (False, True)]
+        return drawn.error() ** 2 / max(exact.error() ** 2, 1e-12)
 
     def fewest(
         self, tolerance: float, least: int, budget: Budget, always_allowed: int

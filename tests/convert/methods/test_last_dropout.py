@@ -9,6 +9,7 @@ from torch import nn
 from truth import Forward, assert_as_sampled, assert_same, convert, mc_dropout
 
 import vpkernels as vp
+from vpkernels._convert.trials import Target
 
 pytestmark = pytest.mark.host_only
 
@@ -109,3 +110,16 @@ def test_auto_takes_it_where_it_saves_samples(last, is_taken):
     assert (model.samples < 50) == is_taken  # plain Gaussian samples need 0.5 / 0.1²
     ours, truth = model(x), mc_dropout(net, x)
     assert (ours.std / truth.std).log().square().mean().sqrt() < 0.12
+
+
+def test_auto_does_not_measure_the_formula_where_it_applies_to_no_output(monkeypatch):
+    with_formula, estimate = [], Target.estimate
+
+    def counted(target, run, inputs, request):
+        with_formula.append(request.options.samples * request.options.exact_last_dropout)
+        return estimate(target, run, inputs, request)
+
+    monkeypatch.setattr(Target, "estimate", counted)
+    batches = torch.randn(320, 16).split(64)
+    vp.auto(deep().append(nn.Tanh()), batches, methods="sampling", seed=0, progress=False)
+    assert sum(with_formula) == 2
