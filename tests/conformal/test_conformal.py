@@ -176,6 +176,8 @@ def test_it_is_saved_loaded_and_moved(kind):
     for other in (fresh, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         torch.testing.assert_close(other(x), predictor(x))
         assert other.report == predictor.report
+    torch.save(predictor(x), file := io.BytesIO())
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), predictor(x))
     assert fresh.double()(x.double())[0].dtype == torch.float64
     assert fresh.to("meta")(x.double().to("meta"))[1].is_meta
 

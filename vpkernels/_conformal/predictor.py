@@ -21,6 +21,7 @@ from .sets import PredictionSet, prediction_set
 FORMAT_VERSION = 3
 for _result in (Interval, PredictionSet):
     register_result(_result)
+    torch.serialization.add_safe_globals([_result])
 
 
 class Conformal(nn.Module):
