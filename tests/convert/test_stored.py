@@ -38,6 +38,8 @@ def test_released_pickles_states_and_programs(folder):
     assert_all_same(fresh(x), results["calibrated"])
     for name in states.keys() - {"calibrated", "adjoint", "layers"}:  # these store their options
         fresh = convert(make.net()[:5])
+        if name == "conformal":
+            fresh = vp.Conformal(fresh)
         fresh.load_state_dict(states[name])
         assert_all_same(fresh(x), results[name])
     for path in folder.glob("*.pt2"):

@@ -1,7 +1,8 @@
 """Writes what users of the installed release would have stored. Run it once for each format.
 
 format-1 was written by commit d783c13 with torch 2.11, and holds the first three models only.
-format-2 was written by commit 6631d55 with torch 2.14. Never write a folder again.
+format-2 was written by commit 6631d55 with torch 2.14, and holds the first six.
+format-3 was written by version 0.2.0 with torch 2.14. Never write a folder again.
 """
 
 import sys
@@ -20,10 +21,16 @@ def net():
     )
 
 
+def predictor(batches):
+    labelled = [(x, torch.randn(len(x), 2, 3)) for x in batches]
+    return vp.conformal(vp.convert(net()[:5], rho=0.1, check=False), labelled, progress=False)
+
+
 def save_program(model, x, path):
     program = torch.export.export(model, (x,))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)
     torch.export.save(program, path)
 
 
@@ -32,8 +39,9 @@ def main(folder):
     torch.manual_seed(0)
     x, calibrated = torch.randn(2, 2, 5), vp.convert(net(), rho=0.05, approx=vp.Probit(0.368))
     calibrated.rho["4.weight"] = 0.5
-    batches, channels = torch.randn(640, 2, 5).split(64), vp.convert(net()[:5])
-    vp.calibrate(channels, batches, per="channel", seconds=20, progress=False)
+    batches = torch.randn(640, 2, 5).split(64)
+    channels = vp.convert(net()[:5], rho=1.0, approx="taylor")  # for a fit to improve on
+    assert vp.calibrate(channels, batches, per="channel", seconds=20, progress=False).is_stored
     models = {
         "calibrated": calibrated,
         "adjoint": vp.convert(net()[:5], method="adjoint", weight_var={"4.bias": torch.ones(3)}),
@@ -43,13 +51,16 @@ def main(folder):
         "channels": channels,
         "sampling": vp.convert(net()[:5], method="sampling", samples=12, seed=3, noise=["1"]),
         "auto": vp.auto(net()[:5], batches, tolerance=0.2, seconds=20, seed=1, progress=False),
+        "checked": vp.convert(net()[:5]),
+        "conformal": predictor(batches),
     }
+    models["checked"](batches[0])  # which settles its verdict
     torch.save(
         {"x": x, **{name: model(x) for name, model in models.items()}}, folder / "results.pt"
     )
     torch.save(models, folder / "models.pt")
     torch.save({name: model.state_dict() for name, model in models.items()}, folder / "states.pt")
-    for name in ("calibrated", "channels", "layers"):  # the other methods do not export
+    for name in ("calibrated", "channels", "layers", "conformal"):
         save_program(models[name], x, folder / f"{name}.pt2")
 
 
