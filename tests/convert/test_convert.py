@@ -209,6 +209,7 @@ def test_a_python_loop_over_a_cell_uses_one_rho(kind):
     model, sampled = convert(net), mc_dropout(net, x, samples=1000)
     assert_as_sampled(model(x), sampled, 0.15)
     assert_as_sampled(convert(net, method="adjoint")(x), sampled, 0.1)
+    model = convert(net, rho=1.0)  # a fit is kept only if it is better, and 0 is already near
     vp.calibrate(model, [x], progress=False)
     assert list(model.rho) == ["cell.weight_hh"]
 
