@@ -328,3 +328,14 @@ def scan(
 
     *last, outputs = scan_op(flat_step, carried, by_step, (*fixed, *sizes))
     return last, outputs
+
+
+def marked_state(just_seeded: Tensor) -> Tensor:
+    """A state of the CPU generator that gives the same numbers, but which no seed leads to.
+
+    The third word is the place in the current block of numbers. After seeding there is no block
+    yet, and the first draw overwrites that word.
+    """
+    state = just_seeded.clone()
+    state.view(torch.int64)[2] = 1
+    return state

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._compat import arguments_of
+from ._compat import arguments_of, marked_state
 
 _global_lock = threading.RLock()
+_watchers = 0  # how many threads are within `seeding_shown`
 
 
 def accelerator_in_use() -> Any:
@@ -126,6 +127,31 @@ def next_key(generators: Generators | None) -> int:
     return int(torch.randint(2**31, (), device="cpu")) if generators is None else generators.key()
 
 
+def _just_seeded_state() -> torch.Tensor:
+    return torch.Generator().manual_seed(torch.initial_seed()).get_state()
+
+
+@contextlib.contextmanager
+def seeding_shown() -> Iterator[None]:
+    """Within it, seeding torch's generator always changes that generator's state.
+
+    Otherwise a `forward` that uses the seed which the program has just set would go unseen.
+    """
+    global _watchers
+    with _global_lock:
+        _watchers += 1
+        if torch.equal(torch.get_rng_state(), state := _just_seeded_state()):
+            torch.set_rng_state(marked_state(state))
+    try:
+        yield
+    finally:
+        with _global_lock:
+            _watchers -= 1
+            state = _just_seeded_state()
+            if not _watchers and torch.equal(torch.get_rng_state(), marked_state(state)):
+                torch.set_rng_state(state)
+
+
 class GlobalGenerators:
     """Tells whether this thread has drawn from Python's or NumPy's generator, or seeded torch's."""
 
@@ -149,7 +175,7 @@ class GlobalGenerators:
         has_drawn &= not self.are_shared
         torch_before, self.torch_last = self.torch_last, torch.get_rng_state()
         has_seeded = not torch.equal(torch_before, self.torch_last) and torch.equal(
-            self.torch_last, torch.Generator().manual_seed(torch.initial_seed()).get_state()
+            self.torch_last, _just_seeded_state()
         )
         self.were_used, self.was_seeded = self.were_used or has_drawn, self.was_seeded or has_seeded
         return has_drawn or has_seeded

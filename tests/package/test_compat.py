@@ -125,3 +125,13 @@ def test_questions_about_sizes_and_processors_have_plain_answers():
     assert _compat.is_surely(2 > 1) and not _compat.is_surely(1 > 2)
     assert _compat.multiplies_bfloat16(torch.device("cpu")) in (False, True)
     assert not _compat.multiplies_bfloat16(torch.device("meta"))
+
+
+@pytest.mark.host_only
+def test_a_marked_state_differs_only_until_the_first_draw():
+    plain = torch.Generator().manual_seed(7)
+    marked = torch.Generator().set_state(_compat.marked_state(plain.get_state()))
+    assert marked.initial_seed() == 7
+    assert not torch.equal(marked.get_state(), plain.get_state())
+    assert torch.equal(torch.randn(1000, generator=marked), torch.randn(1000, generator=plain))
+    assert torch.equal(marked.get_state(), plain.get_state())

@@ -281,16 +281,36 @@ def test_sampling_keeps_a_softmax_of_evaluation_beside_noise_without_a_mean(way)
 
 @pytest.mark.parametrize("way", ["sampling", "monte_carlo"])
 @pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("programs_seed", [0, 1])
 @pytest.mark.host_only
-def test_a_draw_that_forward_seeds_is_a_constant(way, is_global):
+def test_a_draw_that_forward_seeds_is_a_constant(way, is_global, programs_seed):
     def forward(_, x):
         h = F.dropout(x)
         with torch.random.fork_rng():
             generator = torch.manual_seed(1) if is_global else torch.Generator().manual_seed(1)
             return h + 3 * torch.randn(x.shape, generator=None if is_global else generator)
 
+    before = torch.manual_seed(programs_seed).get_state()
     out = estimate(way, Forward(forward), torch.ones(8, 4))
     assert out.var.mean().item() == pytest.approx(1, rel=0.05)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.host_only
+def test_a_thread_that_draws_while_the_model_is_watched_gets_its_own_numbers():
+    drawn = []
+
+    def forward(_, x):
+        if not drawn:
+            thread = threading.Thread(target=lambda: drawn.append(torch.rand(700)))
+            thread.start()
+            thread.join()
+        return F.dropout(x)
+
+    torch.manual_seed(3)
+    estimate("sampling", Forward(forward), torch.ones(8, 4))
+    expected = torch.rand(1400, generator=torch.Generator().manual_seed(3))
+    assert torch.equal(torch.cat([drawn[0], torch.rand(700)]), expected)
 
 
 @pytest.mark.parametrize("way", ["sampling", "monte_carlo"])

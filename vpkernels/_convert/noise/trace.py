@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat import FunctionHook, version_of
 from ..._moments import Moments
-from ..._seeding import Generators, GlobalGenerators, explicit_generator, is_draw
+from ..._seeding import Generators, GlobalGenerators, explicit_generator, is_draw, seeding_shown
 from ..copying.snapshot import Snapshot
 from ..core.errors import Refusal, UnsupportedObject, describe
 from ..core.options import Options
@@ -101,6 +101,7 @@ class Tracer(Reference):
         self.function: Any = None  # the torch function that is running
         self.checks_each_module = False  # for a use of the global generators
 
+    @seeding_shown()
     def trace(self, recipe: Recipe, variation: Variation = Variation()) -> Trace:  # noqa: B008
         """A run's record, including an exception of the model's, for the caller to judge."""
         self.follow(recipe)
