@@ -106,7 +106,7 @@ def test_compiled_exported_and_loaded_models_use_the_formula_too():
 def test_auto_takes_it_where_it_saves_samples(last, is_taken):
     net, x = deep(last), torch.randn(64, 16)
     model = vp.auto(net, torch.randn(320, 16).split(64), methods="sampling", seed=0, progress=False)
-    assert model.report.chosen.name.endswith("last dropout exact") == is_taken
+    assert ("last dropout exact" in model.report.chosen.name) == is_taken  # in either precision
     assert (model.samples < 50) == is_taken  # plain Gaussian samples need 0.5 / 0.1²
     ours, truth = model(x), mc_dropout(net, x)
     assert (ours.std / truth.std).log().square().mean().sqrt() < 0.12
