@@ -66,6 +66,10 @@ class CudaOnHost(native.CudaBackend):
         kernel(problem, 0, 0, 0, problem.like.dtype)
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the layers and tensors that a test module builds when it is imported
+
+
 def pytest_collection_modifyitems(items):
     """The longest first, one for each of two workers, so that neither is left to finish alone."""
     items.sort(key=lambda item: "under_sanitizers" not in item.name)
