@@ -202,7 +202,8 @@ def test_it_compiles_and_exports(shape, tmp_path):
     [nn.LayerNorm(4), nn.Conv1d(8, 2, 2, 2), pytest.param(nn.GRU(4, 4), marks=pytest.mark.slow)],
 )
 def test_the_calibration_that_was_fitted_with_gradients_is_the_one_that_runs(last):
-    net, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 4), last), torch.randn(2, 8, 4)
+    """The mask is shared, because a fit that finds nothing to mend is not kept."""
+    net, x = nn.Sequential(nn.Dropout1d(0.3), nn.Linear(4, 4), last), torch.randn(2, 8, 4)
     model = calibrated(convert(net), 64, 8, 4)
     assert any(terms.to_moments is not None for terms in model.rho.terms.values())
     assert_near(torch.no_grad()(model)(x), model(x.requires_grad_()), 1e-4)
