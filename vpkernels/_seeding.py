@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import random
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from ._compat import arguments_of, marked_state
 
+_Result = TypeVar("_Result")
 _global_lock = threading.RLock()
 _watchers = 0  # how many threads are within `seeding_shown`
 
@@ -36,6 +38,16 @@ def _set_torch_states(states: list[torch.Tensor]) -> None:
         accelerator_in_use().set_rng_state(state, index)
 
 
+def _host_states() -> tuple:
+    """The states of Python's generator and of NumPy's."""
+    return random.getstate(), np.random.get_state()
+
+
+def _set_host_states(states: tuple) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+
+
 @contextlib.contextmanager
 def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
     """Seeds the global generators for a while, for code that takes no other.
@@ -46,7 +58,7 @@ def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
         yield
         return
     with _global_lock:
-        others = None if only_torch else (random.getstate(), np.random.get_state())
+        others = None if only_torch else _host_states()
         module, states = accelerator_in_use(), _torch_states()
         try:
             torch.default_generator.manual_seed(seed)
@@ -58,8 +70,7 @@ def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
             yield
         finally:
             if others:
-                random.setstate(others[0])
-                np.random.set_state(others[1])
+                _set_host_states(others)
             _set_torch_states(states)
 
 
@@ -152,27 +163,77 @@ def seeding_shown() -> Iterator[None]:
                 torch.set_rng_state(state)
 
 
-class GlobalGenerators:
-    """Tells whether this thread has drawn from Python's or NumPy's generator, or seeded torch's."""
+def _comparable_host_states() -> tuple:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _moves_host_generators(action: Callable[[], Any]) -> bool:
+    before = _comparable_host_states()
+    action()
+    return _comparable_host_states() != before
+
+
+class HostDraws:
+    """Finds out whether it is a model or another thread that draws from the host generators.
+
+    Those are Python's and NumPy's. They do not say who drew. To take another thread's draw for the
+    model's would refuse a good model, and to undo it would give that thread the same number again.
+    """
+
+    _REPEATS, _BUSY_PAUSES = 8, 3
 
     def __init__(self) -> None:
-        self.start = random.getstate(), np.random.get_state()
-        self.torch_start = _torch_states()
-        self.last, self.torch_last = self._now(), self.torch_start[0]
-        self.were_used = self.was_seeded = self.are_shared = False
+        self.are_the_models = self._is_another_thread_busy = False
 
-    @staticmethod
-    def _now() -> tuple:
-        state: Any = np.random.get_state()
-        return random.getstate(), state[1].tobytes(), state[2:]
+    def attributed(self, run: Callable[[], _Result]) -> _Result:
+        """The result of a run of the model, in which `are_the_models` was up to date."""
+        if self.are_the_models or self._is_another_thread_busy:
+            return run()
+        start, before = _host_states(), _comparable_host_states()
+        result = run()
+        if _comparable_host_states() == before:
+            return result
+        self.are_the_models = len(sys._current_frames()) == 1 or self._come_with(run)
+        if not self.are_the_models:
+            return result
+        _set_host_states(start)
+        return run()
+
+    def _come_with(self, run: Callable[[], Any]) -> bool:
+        """Whether every run has draws, while few of the longer pauses between runs have any.
+
+        A thread that draws at random times, at any rate, passes less than once in 20,000 tries.
+        """
+        busy_pauses = 0
+        for _ in range(self._REPEATS):
+            # A model that seeds them would otherwise leave them just as its last run did.
+            random.random()
+            np.random.random()
+            started = time.perf_counter()
+            if not _moves_host_generators(run):
+                return False
+            pause = functools.partial(time.sleep, 2 * (time.perf_counter() - started))
+            busy_pauses += _moves_host_generators(pause)
+            if busy_pauses == self._BUSY_PAUSES:
+                self._is_another_thread_busy = True
+                return False
+        return True
+
+
+class GlobalGenerators:
+    """Tells whether a run has seeded torch's generator, or drawn from Python's or NumPy's."""
+
+    def __init__(self, counts_draws: bool) -> None:
+        self.counts_draws = counts_draws  # false unless `HostDraws` found them to be the model's
+        self.start, self.torch_start = _host_states(), _torch_states()
+        self.last, self.torch_last = _comparable_host_states(), self.torch_start[0]
+        self.were_used = self.was_seeded = False
 
     def have_moved(self) -> bool:
         """Since the last time that this was asked."""
-        before, self.last = self.last, self._now()
-        if (has_drawn := before != self.last) and not self.are_shared:
-            time.sleep(0.005)  # if they move on while this thread sleeps, it was another thread
-            self.are_shared = self._now() != self.last
-        has_drawn &= not self.are_shared
+        before, self.last = self.last, _comparable_host_states()
+        has_drawn = self.counts_draws and before != self.last
         torch_before, self.torch_last = self.torch_last, torch.get_rng_state()
         has_seeded = not torch.equal(torch_before, self.torch_last) and torch.equal(
             self.torch_last, _just_seeded_state()
@@ -181,11 +242,10 @@ class GlobalGenerators:
         return has_drawn or has_seeded
 
     def restore(self) -> None:
-        """Undoes what this thread has done to them."""
+        """Undoes what the run has done to them."""
         self.have_moved()
-        if self.were_used and not self.are_shared:
-            random.setstate(self.start[0])
-            np.random.set_state(self.start[1])
+        if self.were_used:
+            _set_host_states(self.start)
         if self.was_seeded:
             _set_torch_states(self.torch_start)
-        self.last, self.torch_last = self._now(), torch.get_rng_state()
+        self.last, self.torch_last = _comparable_host_states(), torch.get_rng_state()

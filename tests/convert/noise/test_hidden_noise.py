@@ -1,8 +1,10 @@
 """Noise that no reading of the code would find is included, refused or listed."""
 
+import itertools
 import random
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -354,3 +356,48 @@ def test_another_thread_may_draw_during_a_first_call(method):
         stop.set()
         thread.join()
     assert all(len(set(column)) == len(drawn) for column in zip(*drawn, strict=True))
+
+
+def host_states():
+    return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2:]
+
+
+@pytest.mark.parametrize("method", ["forward", "sampling"])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+@pytest.mark.parametrize("every", [2, 3])
+@pytest.mark.host_only
+def test_a_thread_that_draws_now_and_then_is_not_taken_for_the_model(method, draw, every):
+    """The other thread draws in the middle of some runs, and at no other time."""
+    runs, drawn = itertools.count(), []
+    with ThreadPoolExecutor(1) as other:
+
+        def forward(s, x):
+            if next(runs) % every == 0:
+                drawn.append(other.submit(draw).result())
+            return F.dropout(x, 0.5, s.training)
+
+        out = estimate(method, Forward(forward).eval(), torch.ones(8, 4))
+    assert_moments(out, 1, 1, method)
+    assert len(set(drawn)) == len(drawn) > 1
+
+
+class SeldomFromPython(nn.Module):
+    def forward(self, x):
+        return 0 * x if self.training and random.random() < 1e-6 else x
+
+
+class SeedsNumPy(nn.Module):
+    def forward(self, x):
+        np.random.seed(0)
+        return 2 * x * torch.tensor(np.random.rand(*x.shape) < 0.5) if self.training else x
+
+
+@pytest.mark.parametrize("kind", [FromNumPy, FromPython, SeldomFromPython, SeedsNumPy])
+@pytest.mark.host_only
+def test_the_models_own_draws_are_seen_and_undone_beside_an_idle_thread(kind):
+    net, before = followed(kind), host_states()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()  # which starts the thread
+        with pytest.raises(vp.Refusal, match="Python's or NumPy's generator"):
+            convert(net, method="forward")(torch.ones(8, 4))
+    assert host_states() == before

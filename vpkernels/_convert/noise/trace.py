@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from ..._compat import FunctionHook, version_of
 from ..._moments import Moments
-from ..._seeding import Generators, GlobalGenerators, explicit_generator, is_draw, seeding_shown
+from ..._seeding import (
+    Generators,
+    GlobalGenerators,
+    HostDraws,
+    explicit_generator,
+    is_draw,
+    seeding_shown,
+)
 from ..copying.snapshot import Snapshot
 from ..core.errors import Refusal, UnsupportedObject, describe
 from ..core.options import Options
@@ -100,28 +107,33 @@ class Tracer(Reference):
         self.means = {weight.posterior().mean for weight in self.gaussians.values()}
         self.function: Any = None  # the torch function that is running
         self.checks_each_module = False  # for a use of the global generators
+        self.host_draws = HostDraws()
 
     @seeding_shown()
     def trace(self, recipe: Recipe, variation: Variation = Variation()) -> Trace:  # noqa: B008
         """A run's record, including an exception of the model's, for the caller to judge."""
+        record = self.host_draws.attributed(lambda: self._trace_once(recipe, variation))
+        if isinstance(record.error, Refusal | torch.OutOfMemoryError | MemoryError):
+            raise record.error
+        if record.uses_global_generators and not self.checks_each_module:
+            self.checks_each_module = True  # which is slow, but tells where
+            return self.trace(recipe, variation)
+        return record
+
+    def _trace_once(self, recipe: Recipe, variation: Variation) -> Trace:
         self.follow(recipe)
         self.variation, self.record = variation, Trace(recipe)
-        self.globals = GlobalGenerators()
+        self.globals = GlobalGenerators(counts_draws=self.host_draws.are_the_models)
         self.own_generators: list[tuple[torch.Generator, Tensor]] = []  # with their states
         try:
             with nn.modules.module.register_module_forward_pre_hook(self._refusing_originals()):
                 self.run(self._recorded_call, self._run_op)
-        except (Refusal, torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:
             self.record.error = error
         finally:
             self.globals.restore()
             for generator, state in reversed(self.own_generators):
                 generator.set_state(state)
-        if self.record.uses_global_generators and not self.checks_each_module:
-            self.checks_each_module = True  # which is slow, but tells where
-            return self.trace(recipe, variation)
         return self.record
 
     def _refusing_originals(self) -> Callable[[nn.Module, Any], None]:
