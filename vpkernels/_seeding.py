@@ -142,6 +142,18 @@ def _just_seeded_state() -> torch.Tensor:
     return torch.Generator().manual_seed(torch.initial_seed()).get_state()
 
 
+def _replace_torch_state(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives the CPU generator the new state if it has the old one.
+
+    A draw between the read and the write would be undone. `torch.equal` would let other threads
+    run just then, so this compares bytes.
+    """
+    expected = old.numpy().tobytes()
+    current = torch.get_rng_state()
+    if current.numpy().tobytes() == expected:
+        torch.set_rng_state(new)
+
+
 @contextlib.contextmanager
 def seeding_shown() -> Iterator[None]:
     """Within it, seeding torch's generator always changes that generator's state.
@@ -151,16 +163,16 @@ def seeding_shown() -> Iterator[None]:
     global _watchers
     with _global_lock:
         _watchers += 1
-        if torch.equal(torch.get_rng_state(), state := _just_seeded_state()):
-            torch.set_rng_state(marked_state(state))
+        state = _just_seeded_state()
+        _replace_torch_state(state, marked_state(state))
     try:
         yield
     finally:
         with _global_lock:
             _watchers -= 1
             state = _just_seeded_state()
-            if not _watchers and torch.equal(torch.get_rng_state(), marked_state(state)):
-                torch.set_rng_state(state)
+            if not _watchers:
+                _replace_torch_state(marked_state(state), state)
 
 
 def _comparable_host_states() -> tuple:
