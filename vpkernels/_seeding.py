@@ -3,20 +3,16 @@
 import contextlib
 import functools
 import random
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from ._compat import arguments_of, marked_state
+from ._compat import arguments_of
 
-_Result = TypeVar("_Result")
-_global_lock = threading.RLock()
-_watchers = 0  # how many threads are within `seeding_shown`
+global_lock = threading.RLock()
 
 
 def accelerator_in_use() -> Any:
@@ -26,24 +22,24 @@ def accelerator_in_use() -> Any:
     return module if getattr(module, "is_initialized", lambda: True)() else None
 
 
-def _torch_states() -> list[torch.Tensor]:
+def torch_states() -> list[torch.Tensor]:
     module = accelerator_in_use()
     devices = range(module.device_count() if module else 0)
     return [torch.get_rng_state(), *(module.get_rng_state(index) for index in devices)]
 
 
-def _set_torch_states(states: list[torch.Tensor]) -> None:
+def set_torch_states(states: list[torch.Tensor]) -> None:
     torch.set_rng_state(states[0])
     for index, state in enumerate(states[1:]):
         accelerator_in_use().set_rng_state(state, index)
 
 
-def _host_states() -> tuple:
+def host_states() -> tuple:
     """The states of Python's generator and of NumPy's."""
     return random.getstate(), np.random.get_state()
 
 
-def _set_host_states(states: tuple) -> None:
+def set_host_states(states: tuple) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
 
@@ -57,9 +53,9 @@ def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
     if seed is None:
         yield
         return
-    with _global_lock:
-        others = None if only_torch else _host_states()
-        module, states = accelerator_in_use(), _torch_states()
+    with global_lock:
+        others = None if only_torch else host_states()
+        module, states = accelerator_in_use(), torch_states()
         try:
             torch.default_generator.manual_seed(seed)
             if module is not None:
@@ -70,8 +66,8 @@ def seeded(seed: int | None, only_torch: bool = False) -> Iterator[None]:
             yield
         finally:
             if others:
-                _set_host_states(others)
-            _set_torch_states(states)
+                set_host_states(others)
+            set_torch_states(states)
 
 
 def is_draw(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -136,128 +132,3 @@ class Generators:
 def next_key(generators: Generators | None) -> int:
     """A new seed from these generators, or else from torch's own."""
     return int(torch.randint(2**31, (), device="cpu")) if generators is None else generators.key()
-
-
-def _just_seeded_state() -> torch.Tensor:
-    return torch.Generator().manual_seed(torch.initial_seed()).get_state()
-
-
-def _replace_torch_state(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Gives the CPU generator the new state if it has the old one.
-
-    A draw between the read and the write would be undone. `torch.equal` would let other threads
-    run just then, so this compares bytes.
-    """
-    expected = old.numpy().tobytes()
-    current = torch.get_rng_state()
-    if current.numpy().tobytes() == expected:
-        torch.set_rng_state(new)
-
-
-@contextlib.contextmanager
-def seeding_shown() -> Iterator[None]:
-    """Within it, seeding torch's generator always changes that generator's state.
-
-    Otherwise a `forward` that uses the seed which the program has just set would go unseen.
-    """
-    global _watchers
-    with _global_lock:
-        _watchers += 1
-        state = _just_seeded_state()
-        _replace_torch_state(state, marked_state(state))
-    try:
-        yield
-    finally:
-        with _global_lock:
-            _watchers -= 1
-            state = _just_seeded_state()
-            if not _watchers:
-                _replace_torch_state(marked_state(state), state)
-
-
-def _comparable_host_states() -> tuple:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
-def _moves_host_generators(action: Callable[[], Any]) -> bool:
-    before = _comparable_host_states()
-    action()
-    return _comparable_host_states() != before
-
-
-class HostDraws:
-    """Finds out whether it is a model or another thread that draws from the host generators.
-
-    Those are Python's and NumPy's. They do not say who drew. To take another thread's draw for the
-    model's would refuse a good model, and to undo it would give that thread the same number again.
-    """
-
-    _REPEATS, _BUSY_PAUSES = 8, 3
-
-    def __init__(self) -> None:
-        self.are_the_models = self._is_another_thread_busy = False
-
-    def attributed(self, run: Callable[[], _Result]) -> _Result:
-        """The result of a run of the model, in which `are_the_models` was up to date."""
-        if self.are_the_models or self._is_another_thread_busy:
-            return run()
-        start, before = _host_states(), _comparable_host_states()
-        result = run()
-        if _comparable_host_states() == before:
-            return result
-        self.are_the_models = len(sys._current_frames()) == 1 or self._come_with(run)
-        if not self.are_the_models:
-            return result
-        _set_host_states(start)
-        return run()
-
-    def _come_with(self, run: Callable[[], Any]) -> bool:
-        """Whether every run has draws, while few of the longer pauses between runs have any.
-
-        A thread that draws at random times, at any rate, passes less than once in 20,000 tries.
-        """
-        busy_pauses = 0
-        for _ in range(self._REPEATS):
-            # A model that seeds them would otherwise leave them just as its last run did.
-            random.random()
-            np.random.random()
-            started = time.perf_counter()
-            if not _moves_host_generators(run):
-                return False
-            pause = functools.partial(time.sleep, 2 * (time.perf_counter() - started))
-            busy_pauses += _moves_host_generators(pause)
-            if busy_pauses == self._BUSY_PAUSES:
-                self._is_another_thread_busy = True
-                return False
-        return True
-
-
-class GlobalGenerators:
-    """Tells whether a run has seeded torch's generator, or drawn from Python's or NumPy's."""
-
-    def __init__(self, counts_draws: bool) -> None:
-        self.counts_draws = counts_draws  # false unless `HostDraws` found them to be the model's
-        self.start, self.torch_start = _host_states(), _torch_states()
-        self.last, self.torch_last = _comparable_host_states(), self.torch_start[0]
-        self.were_used = self.was_seeded = False
-
-    def have_moved(self) -> bool:
-        """Since the last time that this was asked."""
-        before, self.last = self.last, _comparable_host_states()
-        has_drawn = self.counts_draws and before != self.last
-        torch_before, self.torch_last = self.torch_last, torch.get_rng_state()
-        has_seeded = not torch.equal(torch_before, self.torch_last) and torch.equal(
-            self.torch_last, _just_seeded_state()
-        )
-        self.were_used, self.was_seeded = self.were_used or has_drawn, self.was_seeded or has_seeded
-        return has_drawn or has_seeded
-
-    def restore(self) -> None:
-        """Undoes what the run has done to them."""
-        self.have_moved()
-        if self.were_used:
-            _set_host_states(self.start)
-        if self.was_seeded:
-            _set_torch_states(self.torch_start)
-        self.last, self.torch_last = _comparable_host_states(), torch.get_rng_state()

@@ -12,20 +12,14 @@ from torch import Tensor, nn
 
 from ..._compat import FunctionHook, version_of
 from ..._moments import Moments
-from ..._seeding import (
-    Generators,
-    GlobalGenerators,
-    HostDraws,
-    explicit_generator,
-    is_draw,
-    seeding_shown,
-)
+from ..._seeding import Generators, explicit_generator, is_draw
 from ..copying.snapshot import Snapshot
 from ..core.errors import Refusal, UnsupportedObject, describe
 from ..core.options import Options
 from ..core.structure import leaves, logits_in
 from ..reference import DROPOUT_FUNCTIONS, Inputs, Recipe, Reference, with_dropout
 from .draws import Draw, distribution_of, mean_in_place_of
+from .global_generators import GlobalGenerators, HostDraws, seeding_shown
 from .probabilities import ProbabilityTracker
 
 _PYTHON_READS = {"bool", "item", "float", "int", "index", "tolist"}
