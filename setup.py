@@ -14,9 +14,10 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 CUDA = os.environ.get("VPKERNELS_CUDA")  # "1" demands the CUDA kernels, "0" leaves them out
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+IS_THREADED = sys.platform == "linux"  # csrc/cpu/team.h says why
 COMMON = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"]
 MATHS = [
     "-fno-math-errno",
@@ -24,17 +25,16 @@ MATHS = [
     "-fno-wrapv",
     "-Wno-psabi",
     "-Wno-uninitialized",
-    "-Wno-maybe-uninitialized",
 ]
+GCC_ONLY = ["-Wno-maybe-uninitialized"]
 INSTRUCTION_SETS = {"portable": ["-DVP_LANES=4"]}
 if platform.machine() == "x86_64":
     AVX2 = ["-mavx2", "-mfma", "-ffp-contract=fast"]
     INSTRUCTION_SETS["avx2"] = ["-DVP_LANES=8", *AVX2]
     INSTRUCTION_SETS["avx512"] = ["-DVP_LANES=16", *AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl"]
     INSTRUCTION_SETS["avx512_bfloat16"] = [*INSTRUCTION_SETS["avx512"], "-DVP_BFLOAT16_INSTRUCTION"]
-if platform.machine() == "x86_64" and sys.platform == "linux":
     # Interleaves independent dependency chains, which GCC does not do on x86 by default.
-    MATHS += ["-fschedule-insns", "-fsched-pressure"]
+    GCC_ONLY += ["-fschedule-insns", "-fsched-pressure"]
 NAMED_ARCHITECTURES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -76,8 +76,19 @@ def cuda_library_flags():
 
 
 class BuildKernels(build_ext):
+    def is_gcc(self):
+        """Asks the compiler, since `cc` and `gcc` may each be Clang."""
+        command = [*self.compiler.compiler_so_cxx, "-x", "c++", "-dM", "-E", "-"]
+        try:
+            macros = subprocess.run(command, input="", capture_output=True, text=True).stdout
+        except OSError as error:  # as a failed compilation, after which the reference still runs
+            raise CompileError(error) from error
+        return "__GNUC__" in macros and "__clang__" not in macros
+
     def compile_cpu(self, name):
-        flags = [*COMMON, *MATHS, *OPENMP, *INSTRUCTION_SETS[name], f"-DVP_KERNELS={name}_kernels"]
+        flags = [*COMMON, *MATHS, *INSTRUCTION_SETS[name], f"-DVP_KERNELS={name}_kernels"]
+        flags += GCC_ONLY if self.is_gcc() else []
+        flags += ["-DVP_LIBGOMP"] if IS_THREADED else []
         folder = str(Path(self.build_temp, name))
         return self.compiler.compile(["csrc/cpu/entry_points.cpp"], folder, extra_postargs=flags)[0]
 
@@ -116,7 +127,7 @@ setup(
             include_dirs=[pybind11.get_include()],
             define_macros=[("VP_WITH_X86", None)] if "avx2" in INSTRUCTION_SETS else [],
             extra_compile_args=COMMON,
-            extra_link_args=list(OPENMP),
+            extra_link_args=["-lgomp"] if IS_THREADED else [],
             language="c++",
             optional=CUDA != "1",  # without a C++ compiler the package runs on the reference
         )

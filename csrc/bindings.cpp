@@ -63,6 +63,32 @@ void read(py::handle from, ActivationProblem& p) {
   F(size), F(activation), F(mean), F(var), F(grad_mean), F(grad_var), F(out_mean), F(out_var);
 }
 
+void read(py::handle from, Curve& p) { F(shape), F(first), F(second); }
+
+void read(py::handle from, CurveProblem& p) {
+  F(size), F(curve), F(channels), F(positions), F(mean), F(var), F(slopes), F(grad_mean), F(grad_var);
+  F(out_mean), F(out_var), F(to_slopes);
+}
+
+// Python has the sizes of groups and windows among the problem's own fields.
+void read(py::handle from, Groups& p) {
+  read(VP_ATTRIBUTE(from, groups), p.count);
+  F(rows), F(channels), F(positions), F(is_channels_last);
+}
+
+void read(py::handle from, Windows& p) { F(maps), F(inputs), F(outputs), F(channels), F(taps), F(table); }
+
+void read(py::handle from, NormProblem& p) {
+  read(from, p.groups);
+  F(eps), F(is_centred), F(is_rough), F(mean), F(var), F(weight), F(bias), F(grad_mean), F(grad_var);
+  F(out_mean), F(out_var), F(to_weight);
+}
+
+void read(py::handle from, SoftmaxProblem& p) {
+  read(from, p.groups);
+  F(is_log), F(mean), F(var), F(grad_mean), F(grad_var), F(out_mean), F(out_var);
+}
+
 void read(py::handle from, AffineProblem& p) {
   F(rows), F(inputs), F(outputs), F(rho), F(stored_rho), F(dropout), F(activation), F(mean), F(var);
   F(weight), F(bias), F(weight_var), F(bias_var), F(planes), F(out_mean), F(out_var), F(bfloat16);
@@ -87,17 +113,25 @@ void read(py::handle from, StepsProblem& p) {
   p.batch_sizes = batch_sizes.data(), p.steps = batch_sizes.size();
   F(cell), F(rows), F(batch), F(gates), F(hidden), F(width), F(reverse), F(rho), F(stored_rho), F(projection_rho);
   F(dropout), F(gate), F(planes), F(weight), F(bias), F(projection), F(h_mean), F(h_var), F(c_mean), F(c_var);
-  F(last_h_mean), F(last_h_var), F(last_c_mean), F(last_c_var), F(out_mean), F(out_var), F(bfloat16);
+  F(last_h_mean), F(last_h_var), F(last_c_mean), F(last_c_var), F(out_mean), F(out_var);
+  F(out_c_mean), F(out_c_var), F(bfloat16);
 }
 
-void read(py::handle from, LstmBackwardProblem& p) {
-  F(rows), F(offset), F(total), F(hidden), F(rho), F(stored_rho), F(gate), F(from_x), F(from_h), F(c_mean), F(c_var);
+void read(py::handle from, CellBackwardProblem& p) {
+  F(cell), F(rows), F(offset), F(total), F(hidden), F(gates), F(rho), F(stored_rho), F(gate);
+  F(from_x), F(from_h), F(c_mean), F(c_var);
   F(grad_out_mean), F(grad_out_var), F(grad_h_mean), F(grad_h_var), F(grad_c_mean), F(grad_c_var);
-  F(to_gates), F(to_c_mean), F(to_c_var);
+  F(to_gates), F(to_h_gates), F(to_c_mean), F(to_c_var);
 }
 
 void read(py::handle from, MaxPoolProblem& p) {
-  F(maps), F(inputs), F(outputs), F(channels), F(taps), F(windows), F(mean), F(var), F(out_mean), F(out_var);
+  read(from, p.windows);
+  F(mean), F(var), F(out_mean), F(out_var);
+}
+
+void read(py::handle from, MaxPoolBackwardProblem& p) {
+  read(from, p.windows);
+  F(mean), F(var), F(grad_mean), F(grad_var), F(to_mean), F(to_var);
 }
 
 void read(py::handle from, ChannelsProblem& p) {
@@ -126,10 +160,14 @@ auto bound(Kernel<Problem> Kernels::*kernel) {
 PYBIND11_MODULE(_native, module) {
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("activation", bound(&Kernels::activation))
+      .def("curve", bound(&Kernels::curve))
+      .def("norm", bound(&Kernels::norm))
+      .def("softmax", bound(&Kernels::softmax))
       .def("affine", bound(&Kernels::affine))
       .def("steps", bound(&Kernels::steps))
-      .def("lstm_backward", bound(&Kernels::lstm_backward))
+      .def("cell_backward", bound(&Kernels::cell_backward))
       .def("max_pool", bound(&Kernels::max_pool))
+      .def("max_pool_backward", bound(&Kernels::max_pool_backward))
       .def("dropout", bound(&Kernels::dropout))
       .def("channels", bound(&Kernels::channels))
       .def("products_backward", bound(&Kernels::products_backward))
@@ -150,8 +188,10 @@ PYBIND11_MODULE(_native, module) {
     instruction_sets["avx512_bfloat16"] = avx512_bfloat16_kernels;
 #endif
   module.attr("is_intel") = bool(__builtin_cpu_is("intel"));
+  module.attr("is_amd") = bool(__builtin_cpu_is("amd"));
 #else
   module.attr("is_intel") = false;
+  module.attr("is_amd") = false;
 #endif
   module.attr("instruction_sets") = instruction_sets;
 #ifdef VP_WITH_CUDA

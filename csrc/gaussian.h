@@ -1,7 +1,7 @@
 // Gaussians, the ReLU and the sigmoid, for host and device. docs/method.md derives them.
 //
 // The includer defines `Real` (a float on the device, a SIMD vector on the host), VP_INLINE, and
-// splat, root, reciprocal, inverse_root, exponential, power_of_two, magnitude, capped and any.
+// splat, root, reciprocal, inverse_root, exponential, power_of_two, logarithm, magnitude, capped and any.
 // A NaN always propagates.
 #pragma once
 
@@ -14,12 +14,29 @@ struct Gaussian {
   Real mean, var;
 };
 
+template <int count>
+struct Reals {
+  Real at[count];
+};
+
 // Output moments and their derivatives by the input's m and v. Unused members are optimised away.
 struct Response {
   Real mean, var, mean_m, mean_v, var_m, var_v;
 };
 
 VP_INLINE Real at_least_zero(Real x) { return x < 0.f ? splat(0.f) : x; }
+
+// eˣ − 1 for x below ¼.
+VP_INLINE Real exponential_less_one(Real x) {
+  const Real series = 1.f / 6.f + x * (1.f / 24.f + x * (1.f / 120.f + x * (1.f / 720.f)));
+  return x > -0.25f ? x + x * x * (0.5f + x * series) : exponential(x) - 1.f;
+}
+
+// log(1 + x) for x from −0.3 to 1. It is 2 atanh z, whose series is fitted for |z| ≤ ⅓.
+VP_INLINE Real logarithm_of_one_plus(Real x) {
+  const Real z = x * reciprocal(2.f + x), zz = z * z;
+  return z * (2.f + zz * (0.6666641f + zz * (0.40021808f + zz * (0.27997856f + 0.28029332f * zz))));
+}
 
 // A negative variance becomes NaN rather than a plausible number.
 VP_INLINE Real checked_variance(Real v) { return v < 0.f ? splat(__builtin_nanf("")) : v; }
@@ -50,15 +67,19 @@ struct Tail {
 
 constexpr float kTailCap = 12.f;
 
-VP_INLINE Tail normal_tail(Real distance, Real scale) {
-  const auto beyond = distance >= kTailCap * scale;
-  const Real a = beyond ? splat(kTailCap) : distance / scale;
-  const Real density = beyond ? splat(0.f) : exponential(-0.5f * a * a - 0.918938533f);
-  // Mills' ratio, from bench/studies/fit_normal_tail.py, in pairs to shorten the dependency chain.
+// Φ(−a) / φ(a), from bench/studies/fit_normal_tail.py, in pairs to shorten the dependency chain.
+VP_INLINE Real mills_ratio(Real a) {
   const Real t = reciprocal(1.f + 0.25f * a), t2 = t * t;
   const Real low = (0.249647f + 0.255323155f * t) + t2 * (0.20172369f + 0.306594105f * t);
   const Real high = (-0.0140241495f + 0.230815538f * t) + t2 * (0.0925580864f - 0.069323769f * t);
-  const Real mass = density * (t * (low + t2 * t2 * high));
+  return t * (low + t2 * t2 * high);
+}
+
+VP_INLINE Tail normal_tail(Real distance, Real scale) {
+  const auto beyond = distance >= kTailCap * scale;
+  const Real a = beyond ? splat(kTailCap) : distance / scale;
+  const Real density = beyond ? splat(0.f) : power_of_two(-0.72134752f * a * a - 1.32574806f);
+  const Real mass = density * mills_ratio(a);
   return {a, density, mass, density - a * mass};
 }
 

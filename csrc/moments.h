@@ -60,6 +60,8 @@ VP_INLINE Gaussian product_backward(Gaussian a, Gaussian b, Gaussian grad) {
   return {grad.mean * b.mean + 2.f * grad.var * b.var * a.mean, grad.var * (b.var + b.mean * b.mean)};
 }
 
+constexpr float kPadding = -1e38f;  // of a max pool: finite, so that two such taps have a difference
+
 // The larger of two independent Gaussians (Clark 1961), arranged like the ReLU so as not to cancel.
 VP_INLINE Gaussian larger(Gaussian a, Gaussian b) {
   const Real total = a.var + b.var, s = root(total);
@@ -70,38 +72,18 @@ VP_INLINE Gaussian larger(Gaussian a, Gaussian b) {
           at_least_zero(blend - total * tail.excess * (tail.a + tail.excess))};
 }
 
-// `gates` are the pre-activations i, f, g, o. Updates c and returns h.
-VP_INLINE Gaussian lstm_update(Activation like, const Gaussian (&gates)[4], Gaussian& c) {
-  const Gaussian input = activate(Function::sigmoid, like, gates[0]);
-  const Gaussian forget = activate(Function::sigmoid, like, gates[1]);
-  c = forget * c + input * activate(Function::tanh, like, gates[2]);
-  return activate(Function::sigmoid, like, gates[3]) * activate(Function::tanh, like, c);
-}
-
-// Replaces `gates` by their gradients, and returns those of the old c.
-VP_INLINE Gaussian lstm_update_backward(Activation like, Gaussian (&gates)[4], Gaussian c, Gaussian by_h, Gaussian by_c) {
-  const Activation sigmoid = {Function::sigmoid, like.approx, like.probit_scale};
-  const Activation tanh = {Function::tanh, like.approx, like.probit_scale};
-  const Response i = respond(sigmoid, gates[0]), f = respond(sigmoid, gates[1]);
-  const Response g = respond(tanh, gates[2]), o = respond(sigmoid, gates[3]);
-  const auto of = [](Response r) { return Gaussian{r.mean, r.var}; };
-  const Response squashed = respond(tanh, of(f) * c + of(i) * of(g));
-  by_c = by_c + pull_back(squashed, product_backward(of(squashed), of(o), by_h));
-  gates[0] = pull_back(i, product_backward(of(i), of(g), by_c));
-  gates[1] = pull_back(f, product_backward(of(f), c, by_c));
-  gates[2] = pull_back(g, product_backward(of(g), of(i), by_c));
-  gates[3] = pull_back(o, product_backward(of(o), of(squashed), by_h));
-  return product_backward(c, of(f), by_c);
-}
-
-// h′ = n + z (h − n), in which n and z each appear twice and are the same value.
-VP_INLINE Gaussian gru_update(Activation like, Gaussian reset, Gaussian update, Gaussian from_x,
-                              Gaussian from_h, Gaussian h) {
-  const Gaussian z = activate(Function::sigmoid, like, update);
-  const Gaussian n = activate(Function::tanh, like, from_x + activate(Function::sigmoid, like, reset) * from_h);
-  const Real gap = h.mean - n.mean, rest = 1.f - z.mean;
-  return {n.mean + z.mean * gap,
-          rest * rest * n.var + z.mean * z.mean * h.var + z.var * (gap * gap + n.var + h.var)};
+// Replaces `grad`, that of larger(a, b), by that of a. Returns that of b.
+VP_INLINE Gaussian larger_backward(Gaussian a, Gaussian b, Gaussian& grad) {
+  const Real total = a.var + b.var, s = root(total), zero = splat(0.f);
+  const auto [distance, density, mass, excess] = normal_tail(magnitude(a.mean - b.mean), s);
+  const auto first = a.mean > b.mean;
+  const Real inverse = s == 0.f ? zero : 1.f / s, share = (first ? a.var : b.var) * inverse * inverse;  // the leader's
+  const Real var_m = 2.f * s * (share * density - excess * (1.f - mass));
+  const Real by_either_var = 0.5f * grad.mean * density * inverse - grad.var * density * (distance * share + excess);
+  const Gaussian leader = {grad.mean * (1.f - mass) + grad.var * var_m, by_either_var + grad.var * (1.f - mass)};
+  const Gaussian other = {grad.mean * mass - grad.var * var_m, by_either_var + grad.var * mass};
+  grad = {first ? leader.mean : other.mean, first ? leader.var : other.var};
+  return {first ? other.mean : leader.mean, first ? other.var : leader.var};
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ using Index = std::int64_t;
 
 // The values match the enums in vpkernels/_options.py.
 enum class Function { identity, relu, sigmoid, tanh, gelu, silu };  // the last two are always exact
+enum class Shape { leaky_relu, clamp, hardsigmoid, hardswish, elu, softplus };
 enum class Approx { exact, probit, taylor };
 enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
 enum class Dtype { float32, bfloat16, float16 };
@@ -47,6 +48,57 @@ struct ActivationProblem {
   const float* grad_var;
   void* out_mean;
   float* out_var;
+};
+
+// An activation and its parameters: the leaky ReLU's slope, the clamp's bounds, the ELU's factors
+// below and above 0, or the softplus's β.
+struct Curve {
+  Shape shape;
+  float first, second;
+};
+
+// Forward or backward as an ActivationProblem is.
+struct CurveProblem {
+  Index size;
+  Curve curve;
+  Index channels, positions;  // if there are `slopes`, element i has that of channel i / positions % channels
+  const void* mean;
+  const float *var, *slopes;
+  const void* grad_mean;
+  const float* grad_var;
+  void* out_mean;
+  float* out_var;
+  float* to_slopes;  // each element's part of the gradient by its slope; may be null
+};
+
+// An array as [rows][count][channels][positions], or as [rows][positions][count][channels].
+// A group is all channels and positions of one row and one of the `count`.
+struct Groups {
+  Index rows, count, channels, positions;
+  bool is_channels_last;
+};
+
+// Standardises each group. Forward or backward as an ActivationProblem is.
+struct NormProblem {
+  Groups groups;
+  float eps;
+  bool is_centred;  // false for the RMS norm
+  bool is_rough;    // whether the variance takes the group's statistics as fixed
+  Array mean;
+  const float *var, *weight, *bias;  // the last two are [count][channels], and may be null
+  Array grad_mean;
+  const float* grad_var;
+  Array out_mean;
+  float* out_var;
+  float* to_weight;  // each element's part of the gradient by its weight; may be null
+};
+
+// The softmax of each group, which has at least two values. The outputs are also the work area.
+struct SoftmaxProblem {
+  Groups groups;
+  bool is_log;
+  const float *mean, *var, *grad_mean, *grad_var;
+  float *out_mean, *out_var;
 };
 
 // An affine map's result is three planes, which add up over the parts of a concatenated input:
@@ -132,29 +184,50 @@ struct StepsProblem {
   float *last_h_var, *last_c_mean, *last_c_var;
   void* out_mean;
   float* out_var;
+  float *out_c_mean, *out_c_var;  // an LSTM's c after each step; may be null
   bool bfloat16;
 };
 
 // One step, whose rows start at `offset` of the `total` packed rows. A null gradient is zero.
-struct LstmBackwardProblem {
-  Index rows, offset, total, hidden;
+// `c` is what reaches the new state beside the gates: an LSTM's old c, or a GRU's old h.
+struct CellBackwardProblem {
+  Cell cell;
+  Index rows, offset, total, hidden, gates;
   float rho;
   const float* stored_rho;
   Activation gate;
-  const float *from_x, *from_h;  // planes, [3][total][4 · hidden]
+  const float *from_x, *from_h;  // planes, [3][total][gates]
   Array c_mean, grad_out_mean, grad_h_mean, grad_c_mean, to_c_mean;
   const float *c_var, *grad_out_var, *grad_h_var, *grad_c_var;
-  float* to_gates;  // like from_x: the gradients of the gates' two moments, and their joint spread
+  float* to_gates;    // like from_x: the gradients of the gates' two moments, and the spread in them
+  float* to_h_gates;  // the same for from_h; null but for a GRU, whose last gate keeps x and h apart
   float* to_c_var;
 };
 
+// The arrays of a pool are [maps][positions][channels].
+struct Windows {
+  Index maps, inputs, outputs, channels, taps;
+  const Index* table;  // [taps][outputs]: a position within a map, or −1 for padding
+};
+
 struct MaxPoolProblem {
-  Index maps, inputs, outputs, channels, taps;  // the arrays are [maps][positions][channels]
-  const Index* windows;  // [taps][outputs]: a position within a map, or −1 for padding
+  Windows windows;
   const void* mean;
   const float* var;
   void* out_mean;
   float* out_var;
+};
+
+// A GPU cannot sum over overlapping windows in a fixed order. So there `to_mean` and `to_var` are
+// float32 arrays of [maps][taps][outputs][channels], which the caller sums.
+struct MaxPoolBackwardProblem {
+  Windows windows;
+  const void* mean;
+  const float* var;
+  const void* grad_mean;
+  const float* grad_var;
+  void* to_mean;
+  float* to_var;
 };
 
 constexpr int kDirections = 8;
@@ -182,10 +255,14 @@ using Kernel = void (*)(const Problem&, const Placement&);
 
 struct Kernels {
   Kernel<ActivationProblem> activation;
+  Kernel<CurveProblem> curve;
+  Kernel<NormProblem> norm;
+  Kernel<SoftmaxProblem> softmax;
   Kernel<AffineProblem> affine;
   Kernel<StepsProblem> steps;
-  Kernel<LstmBackwardProblem> lstm_backward;
+  Kernel<CellBackwardProblem> cell_backward;
   Kernel<MaxPoolProblem> max_pool;
+  Kernel<MaxPoolBackwardProblem> max_pool_backward;
   Kernel<DropoutProblem> dropout;
   Kernel<ChannelsProblem> channels;
   Kernel<ProductsBackwardProblem> products_backward;  // these three are CPU only

@@ -49,7 +49,12 @@ def allows_tf32() -> bool:
 
 def is_capturing(like: Tensor) -> bool:
     """Whether work on this tensor is being recorded in a CUDA graph."""
-    return like.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return like.is_cuda and is_capturing_on(like.device)
+
+
+def is_capturing_on(device: torch.device) -> bool:
+    is_started = device.type == "cuda" and torch.cuda.is_initialized()
+    return is_started and torch.cuda.is_current_stream_capturing()
 
 
 def current_stream(device: int) -> int:
@@ -235,6 +240,11 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     return is_built and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def has_amx() -> bool:
+    """Whether torch's bfloat16 products run on Intel's matrix tiles."""
+    return torch.cpu._is_amx_tile_supported() and multiplies_bfloat16(torch.device("cpu"))
+
+
 def register_result(kind: type) -> None:
     """Lets an exported program that returns this named tuple be saved."""
     pytree._register_namedtuple(kind, serialized_type_name=f"vpkernels.{kind.__name__}")
@@ -254,6 +264,11 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def arguments_of(op: Any) -> dict[str, Any]:
     """The names of an op's arguments, with their defaults."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def named_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call of an op, by its name."""
+    return {**arguments_of(op), **dict(zip(arguments_of(op), args, strict=False)), **kwargs}
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -9,6 +9,13 @@ IDENTITY, RELU, SIGMOID, TANH, GELU, SILU = range(6)  # the last two with EXACT 
 EXACT, PROBIT, TAYLOR, CUBATURE = range(4)
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)
 
+
+class Shape:
+    """The activations that have parameters or knots of their own."""
+
+    LEAKY_RELU, CLAMP, HARDSIGMOID, HARDSWISH, ELU, SOFTPLUS = range(6)
+
+
 GATE_COUNTS = {LSTM: 4, GRU: 3, RNN_TANH: 1, RNN_RELU: 1}
 
 

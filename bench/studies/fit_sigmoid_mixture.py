@@ -3,6 +3,8 @@
 σ(x) ≈ Σ aᵢ Φ(bᵢ (x − dᵢ)) and σ(x)² ≈ Σ cᵢ Φ(bᵢ (x − dᵢ)) share five terms, so five values of Φ
 give both moments. The terms lie symmetrically about 0, which makes the mean exactly ½ at m = 0,
 and every cᵢ is positive, which keeps the variance positive in the tails.
+
+The same terms serve the softplus. Its square is fitted by their second integrals and by themselves.
 """
 
 import numpy as np
@@ -10,10 +12,10 @@ from scipy.optimize import least_squares
 from scipy.special import expit, ndtr, softmax
 
 
-def integrate(mean, std):
-    z = np.linspace(-10, 10, 8001)
+def integrate(mean, std, f=expit, reach=10):
+    z = np.linspace(-reach, reach, 8001)
     weights = softmax(-z * z / 2)
-    values = expit(mean[:, None] + std[:, None] * z)
+    values = f(mean[:, None] + std[:, None] * z)
     first = values @ weights
     return first, np.sqrt((values - first[:, None]) ** 2 @ weights)
 
@@ -29,6 +31,24 @@ def mixture(free, mean, std):
     a, b, d, c = terms(free)
     cdf = ndtr((mean[:, None] - d) / np.sqrt(b**-2 + std[:, None] ** 2))
     return cdf @ a, np.sqrt(np.maximum(cdf @ c - (cdf @ a) ** 2, 1e-30))
+
+
+def squared_softplus(a, d, width):
+    """The weights of each term's second integral and of the term itself, by least squares.
+
+    Those of the integrals sum to 1, since softplus² tends to x². The far tail has its own rule.
+    """
+    grid = np.meshgrid(np.linspace(-16, 0, 49), [1, 1.2, 1.5, 2, 3, 5, 10, 30])
+    mean, std = (axis[grid[0] + 2.5 * grid[1] ** 2 >= -5] for axis in grid)
+    true_std = integrate(mean, std, lambda x: np.logaddexp(0, x), reach=12)[1]
+    gap, total = mean[:, None] - d, np.sqrt(std[:, None] ** 2 + width)
+    step = ndtr(gap / total)
+    line = gap * step + total * np.exp(-0.5 * (gap / total) ** 2) / np.sqrt(2 * np.pi)
+    tolerance = 2 * true_std * (1e-2 * true_std + 1e-4)
+    basis = np.c_[gap * line + total**2 * step, step] / tolerance[:, None]
+    target = (true_std**2 + (line @ a) ** 2) / tolerance
+    constraint = 1e6 * np.repeat([1.0, 0.0], 5)
+    return np.linalg.lstsq(np.r_[basis, [constraint]], np.r_[target, 1e6])[0].reshape(2, 5).T
 
 
 def main():
@@ -50,6 +70,9 @@ def main():
     print("(a, c, d, 1/b²)")
     for row in zip(a, c, d, b**-2, strict=True):
         print("({:.9g}, {:.9g}, {:.9g}, {:.9g}),".format(*row))
+    print("softplus²")
+    for row in squared_softplus(a, d, b**-2):
+        print("({:.9g}, {:.9g}),".format(*row))
 
 
 if __name__ == "__main__":

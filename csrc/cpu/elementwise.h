@@ -1,4 +1,4 @@
-// Activations and max pooling.
+// The loops around the activations of ../moments.h.
 #pragma once
 
 #include "team.h"
@@ -65,57 +65,59 @@ void activate_range(const ActivationProblem& p, Range range) {
   activate_range<backward>(p, {Function::relu, Approx::exact, 0.f}, range);
 }
 
+#if defined(__AVX512F__) && VP_LANES == 16
+// Sigmoid, tanh and SiLU have one rule for narrow inputs and one for wide ones, and a vector with both
+// kinds pays for both. So each block is sorted by kind. Returns where it stopped.
+Index activate_sorted(const ActivationProblem p, float wide_variance, Range range) {
+  constexpr Index kVectors = 32, kBlock = kVectors * kLanes;
+  alignas(64) float means[2 * kBlock], vars[2 * kBlock];  // the narrow from 0, and the wide from kBlock
+  const ActivationProblem sorted = {0, p.activation, means, vars, nullptr, nullptr, means, vars};
+  for (; range.begin + kBlock <= range.end; range.begin += kBlock) {
+    __mmask16 is_wide[kVectors], in_any = 0, in_all = 0xffff;
+    for (Index j = 0; j < kVectors; ++j) {
+      is_wide[j] = _mm512_cmp_ps_mask(load(p.var + range.begin + j * kLanes), splat(wide_variance), _CMP_GE_OQ);
+      in_any |= is_wide[j], in_all &= is_wide[j];
+    }
+    if (in_any == 0 || in_all == 0xffff) {
+      activate_range<false>(p, {range.begin, range.begin + kBlock});
+      continue;
+    }
+    const auto each_vector = [&](auto body) VP_INLINED {
+      Index narrow = 0, wide = kBlock;
+      for (Index j = 0; j < kVectors; ++j) {
+        body(range.begin + j * kLanes, is_wide[j], narrow, wide);
+        wide += __builtin_popcount(is_wide[j]), narrow += kLanes - __builtin_popcount(is_wide[j]);
+      }
+      return Range{narrow, wide};
+    };
+    const Range ends = each_vector([&](Index i, __mmask16 mask, Index narrow, Index wide) VP_INLINED {
+      const Real m = load(floats(p.mean) + i), v = load(p.var + i);
+      store(means + narrow, _mm512_maskz_compress_ps(~mask, m)), store(means + wide, _mm512_maskz_compress_ps(mask, m));
+      store(vars + narrow, _mm512_maskz_compress_ps(~mask, v)), store(vars + wide, _mm512_maskz_compress_ps(mask, v));
+    });
+    activate_range<false>(sorted, {0, ends.begin});
+    activate_range<false>(sorted, {kBlock, ends.end});
+    each_vector([&](Index i, __mmask16 mask, Index narrow, Index wide) VP_INLINED {
+      const auto merged = [&](const float* from) VP_INLINED {
+        return _mm512_mask_expand_ps(_mm512_maskz_expand_ps(~mask, load(from + narrow)), mask, load(from + wide));
+      };
+      store(floats(p.out_mean) + i, merged(means)), store(p.out_var + i, merged(vars));
+    });
+  }
+  return range.begin;
+}
+#else
+Index activate_sorted(const ActivationProblem&, float, Range range) { return range.begin; }
+#endif
+
 void activation(const ActivationProblem& p, const Placement& placement) {
+  const auto [function, approx, scale] = p.activation;
+  const bool has_two_rules = approx == Approx::exact && function != Function::relu && function != Function::gelu;
+  const float wide_variance = function == Function::tanh ? 0.25f : 1.f;
   run_team(placement, 32. * p.size, [&](Team team) {
-    const Range range = team.share(p.size, 16);
+    Range range = team.share(p.size, 16);
+    if (has_two_rules && !p.grad_mean) range.begin = activate_sorted(p, wide_variance, range);
     p.grad_mean ? activate_range<true>(p, range) : activate_range<false>(p, range);
-  });
-}
-
-// Vectors run along the channels, which are last.
-void max_pool_channels(const MaxPoolProblem& p, Range windows) {
-  for (Index window = windows.begin; window < windows.end; ++window)
-    for (Index tap = 0; tap < p.taps; ++tap) {
-      const Index position = p.windows[tap * p.outputs + window % p.outputs];
-      const Index from = (window / p.outputs * p.inputs + position) * p.channels, to = window * p.channels;
-      for (Index i = 0; i < p.channels; i += kLanes) {
-        const Index left = p.channels - i;
-        Gaussian best = {splat(-1e38f), Real{}};
-        if (position >= 0) best = {load(floats(p.mean) + from + i, left), checked_variance(load(p.var + from + i, left))};
-        if (tap > 0) best = larger({load(floats(p.out_mean) + to + i, left), load(p.out_var + to + i, left)}, best);
-        store(floats(p.out_mean) + to + i, best.mean, left);
-        store(p.out_var + to + i, best.var, left);
-      }
-    }
-}
-
-// Gathers each tap of a block of windows into a row, then folds the rows with whole vectors.
-void max_pool(const MaxPoolProblem& p, const Placement& placement) {
-  constexpr Index kBlock = 256;
-  run_team(placement, 32. * p.maps * p.outputs * p.channels * p.taps, [&](Team team) {
-    if (p.channels != 1) return max_pool_channels(p, team.share(p.maps * p.outputs));
-    alignas(64) float tap_mean[kBlock] = {}, tap_var[kBlock] = {};
-    const Index blocks = blocks_of(p.outputs, kBlock);
-    const Range range = team.share(p.maps * blocks);
-    for (Index task = range.begin; task < range.end; ++task) {
-      const Index map = task / blocks, first = task % blocks * kBlock, count = smaller(kBlock, p.outputs - first);
-      const float *mean = floats(p.mean) + map * p.inputs, *var = p.var + map * p.inputs;
-      float *out_mean = floats(p.out_mean) + map * p.outputs + first, *out_var = p.out_var + map * p.outputs + first;
-      for (Index tap = 0; tap < p.taps; ++tap) {
-        const Index* positions = p.windows + tap * p.outputs + first;
-        for (Index i = 0; i < count; ++i) {
-          const Index at = positions[i];
-          if (__builtin_expect(at < 0, 0)) tap_mean[i] = -1e38f, tap_var[i] = 0.f;
-          else tap_mean[i] = mean[at], tap_var[i] = var[at];
-        }
-        for (Index i = 0; i < count; i += kLanes) {
-          Gaussian best = {load(tap_mean + i), checked_variance(load(tap_var + i))};
-          if (tap > 0) best = larger({load(out_mean + i, count - i), load(out_var + i, count - i)}, best);
-          store(out_mean + i, best.mean, count - i);
-          store(out_var + i, best.var, count - i);
-        }
-      }
-    }
   });
 }
 

@@ -11,7 +11,8 @@
 
 #include "../problems.h"
 
-#define VP_INLINE inline __attribute__((always_inline))
+#define VP_INLINED __attribute__((always_inline))  // for a lambda
+#define VP_INLINE inline VP_INLINED
 #define VP_UNROLL _Pragma("GCC unroll 16")
 
 namespace vp {
@@ -131,6 +132,33 @@ VP_INLINE Real power_of_two(Real x) {
 
 // eˣ for x ≤ 0; 0 below the smallest normal number.
 VP_INLINE Real exponential(Real x) { return x < -87.f ? Real{} : power_of_two(x * 1.44269504f); }
+
+// log x for a positive normal x, to 2e-7 of its size or of 1; NaN for NaN.
+VP_INLINE Real logarithm(Real x) {
+  const Bits exponent = ((Bits)x - 0x3f3504f3) >> 23;  // leaves a fraction between 1/√2 and √2
+  const Real fraction = (Real)((Bits)x - exponent * (1 << 23)), z = (fraction - 1.f) * reciprocal(fraction + 1.f), zz = z * z;
+  const Real whole = __builtin_convertvector(exponent, Real) + 0.f * x;
+  return 0.693147181f * whole + z * (2.f + zz * (0.66655435f + 0.41209525f * zz));  // 2 atanh z
+}
+
+VP_INLINE Bits lane_numbers() {
+  Bits numbers;
+  VP_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Lane i gets lane `from[i]` of a and b together.
+VP_INLINE Real shuffled(Real a, Real b, Bits from) {
+#ifdef __clang__
+  Real x;
+  VP_UNROLL
+  for (int i = 0; i < kLanes; ++i) x[i] = from[i] < kLanes ? a[from[i] % kLanes] : b[from[i] % kLanes];
+  return x;
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
+}
 
 }  // namespace
 }  // namespace vp

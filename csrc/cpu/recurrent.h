@@ -2,6 +2,8 @@
 #pragma once
 
 #include "affine.h"
+// After affine.h, which defines Real.
+#include "../cells.h"
 
 namespace vp {
 namespace {
@@ -29,6 +31,10 @@ void update_state(const StepsProblem& p, Index offset, const AffineProblem& recu
       h = lstm_update(p.gate, {joint(0), joint(1), joint(2), joint(3)}, c);
       store(p.last_c_mean + at, c.mean, left);
       store(p.last_c_var + at, c.var, left);
+      if (p.out_c_mean) {
+        store(p.out_c_mean + offset * p.hidden + at, c.mean, left);
+        store(p.out_c_var + offset * p.hidden + at, c.var, left);
+      }
     } else if (p.cell == Cell::gru) {
       h = gru_update(p.gate, joint(0), joint(1), from_x(2).moments(p.rho), from_h(2).moments(p.rho),
                      {load(h_mean + at, left), load(h_var + at, left)});
@@ -94,30 +100,23 @@ void steps(const StepsProblem& p, const Placement& placement) {
   });
 }
 
-void lstm_backward(const LstmBackwardProblem& p, const Placement& placement) {
-  run_team(placement, 256. * p.rows * p.hidden, [&](Team team) {
-    const Index vectors = blocks_of(p.hidden, kLanes), plane = p.total * 4 * p.hidden;
+// The first `left` lanes of arrays.
+struct Lanes {
+  Index left;
+
+  VP_INLINE Real read(const float* from, Index i) const { return load(from + i, left); }
+  VP_INLINE Real read(Array from, Index i) const { return read(floats(from.data), i); }
+  VP_INLINE void write(float* to, Index i, Real x) const { store(to + i, x, left); }
+  VP_INLINE void write(Array to, Index i, Real x) const { write(floats(to.data), i, x); }
+};
+
+void cell_backward(const CellBackwardProblem& p, const Placement& placement) {
+  run_team(placement, 64. * p.rows * p.gates, [&](Team team) {
+    const Index vectors = blocks_of(p.hidden, kLanes);
     const Range range = team.share(p.rows * vectors);
     for (Index task = range.begin; task < range.end; ++task) {
-      const Index row = task / vectors, unit = task % vectors * kLanes, left = p.hidden - unit;
-      const Index at = row * p.hidden + unit, first_gate = (p.offset + row) * 4 * p.hidden + unit;
-      const auto read = [&](Array mean, const float* var, Index i) {
-        return Gaussian{mean.data ? load(floats(mean.data) + i, left) : Real{}, var ? load(var + i, left) : Real{}};
-      };
-      Gaussian gates[4];
-      for (Index i = 0, gate = first_gate; i < 4; ++i, gate += p.hidden) {
-        const Planes joint = load_planes(p.from_x + gate, plane, left) + load_planes(p.from_h + gate, plane, left);
-        gates[i] = joint.moments(p.rho);
-        store(p.to_gates + 2 * plane + gate, joint.spread, left);
-      }
-      const Gaussian by_h =
-          read(p.grad_out_mean, p.grad_out_var, p.offset * p.hidden + at) + read(p.grad_h_mean, p.grad_h_var, at);
-      const Gaussian to_c =
-          lstm_update_backward(p.gate, gates, read(p.c_mean, p.c_var, at), by_h, read(p.grad_c_mean, p.grad_c_var, at));
-      for (Index i = 0, gate = first_gate; i < 4; ++i, gate += p.hidden)
-        store(p.to_gates + gate, gates[i].mean, left), store(p.to_gates + plane + gate, gates[i].var, left);
-      store(floats(p.to_c_mean.data) + at, to_c.mean, left);
-      store(p.to_c_var + at, to_c.var, left);
+      const Index unit = task % vectors * kLanes;
+      step_backward(p, p.rho, task / vectors, unit, Lanes{p.hidden - unit});
     }
   });
 }

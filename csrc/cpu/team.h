@@ -3,11 +3,19 @@
 
 #include <cstdlib>
 #include <new>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "lanes.h"
+
+// The kernels must share torch's threads, since a second pool would fight the first. On Linux those
+// are libgomp's. They are called by name, because Clang's OpenMP would bring a pool of its own.
+#ifdef VP_LIBGOMP
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+void GOMP_barrier();
+int omp_get_thread_num();
+int omp_get_num_threads();
+}
+#endif
 
 namespace vp {
 namespace {
@@ -27,21 +35,18 @@ struct Team {
   }
 
   void wait() const {
-    if (size > 1) {
-#pragma omp barrier
-    }
+#ifdef VP_LIBGOMP
+    if (size > 1) GOMP_barrier();
+#endif
   }
 };
 
 // `work` is in multiply-adds. Below the limit, waking other threads costs more than it saves.
 template <class Body>
 void run_team(const Placement& placement, double work, Body body) {
-#ifdef _OPENMP
-  if (placement.threads > 1 && work >= 65536) {
-#pragma omp parallel num_threads(placement.threads)
-    body(Team{omp_get_thread_num(), omp_get_num_threads()});
-    return;
-  }
+#ifdef VP_LIBGOMP
+  const auto as_member = [](void* shared) { (*static_cast<Body*>(shared))(Team{omp_get_thread_num(), omp_get_num_threads()}); };
+  if (placement.threads > 1 && work >= 65536) return GOMP_parallel(as_member, &body, placement.threads, 0);
 #endif
   body(Team{0, 1});
 }

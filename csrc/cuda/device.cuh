@@ -4,6 +4,7 @@
 #include VP_CUDA_RUNTIME
 
 #define VP_INLINE __device__ __forceinline__
+#define VP_INLINED
 
 namespace vp {
 namespace {
@@ -16,6 +17,7 @@ VP_INLINE Real inverse_root(Real x) { return 1.f / sqrtf(x); }
 VP_INLINE Real magnitude(Real x) { return fabsf(x); }
 VP_INLINE Real exponential(Real x) { return expf(x); }
 VP_INLINE Real power_of_two(Real x) { return exp2f(x); }
+VP_INLINE Real logarithm(Real x) { return logf(x); }
 VP_INLINE Real capped(Real x, float cap) { return cap < x ? cap : x; }
 VP_INLINE bool any(bool condition) { return condition; }
 

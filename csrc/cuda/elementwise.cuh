@@ -3,6 +3,7 @@
 
 #include "device.cuh"
 // After device.cuh, which defines VP_INLINE.
+#include "../curves.h"
 #include "../masks.h"
 
 namespace vp {
@@ -28,18 +29,63 @@ __global__ void __launch_bounds__(kThreads) activation_kernel(ActivationProblem 
   }
 }
 
+template <class T, bool backward>
+__global__ void __launch_bounds__(kThreads) curve_kernel(CurveProblem p) {
+  for (Index i = thread_index(); i < p.size; i += thread_count()) {
+    const float slope = p.slopes ? p.slopes[i / p.positions % p.channels] : p.curve.first;
+    const Gaussian x = {load<T>(p.mean, i), p.var[i]};
+    const Response r = respond(p.curve, x, slope);
+    Gaussian y = {r.mean, r.var};
+    if (backward) {
+      const Gaussian grad = {load<T>(p.grad_mean, i), p.grad_var[i]};
+      y = pull_back(r, grad);
+      if (p.to_slopes) {
+        const Gaussian by_slope = leaky_relu_by_slope(x.mean, x.var, slope);
+        p.to_slopes[i] = grad.mean * by_slope.mean + grad.var * by_slope.var;
+      }
+    }
+    store<T>(p.out_mean, i, y.mean), p.out_var[i] = y.var;
+  }
+}
+
+// What one tap of a window holds. `i` counts the outputs of all maps and channels.
+template <class T, class Problem>
+VP_INLINE Gaussian tap_of(const Problem& p, Index i, Index tap) {
+  const Windows w = p.windows;
+  const Index window = i / w.channels, position = w.table[tap * w.outputs + window % w.outputs];
+  const Index at = (window / w.outputs * w.inputs + position) * w.channels + i % w.channels;
+  return position < 0 ? Gaussian{kPadding, 0.f} : Gaussian{load<T>(p.mean, at), checked_variance(p.var[at])};
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) max_pool_kernel(MaxPoolProblem p) {
-  for (Index i = thread_index(); i < p.maps * p.outputs * p.channels; i += thread_count()) {
-    const Index window = i / p.channels, map = window / p.outputs * p.inputs;
-    Gaussian best = {};
-    for (Index tap = 0; tap < p.taps; ++tap) {
-      const Index position = p.windows[tap * p.outputs + window % p.outputs];
-      const Index at = (map + position) * p.channels + i % p.channels;
-      const Gaussian x = position < 0 ? Gaussian{-1e38f, 0.f} : Gaussian{load<T>(p.mean, at), checked_variance(p.var[at])};
-      best = tap ? larger(best, x) : x;
-    }
+  const Windows w = p.windows;
+  for (Index i = thread_index(); i < w.maps * w.outputs * w.channels; i += thread_count()) {
+    Gaussian best = tap_of<T>(p, i, 0);
+    for (Index tap = 1; tap < w.taps; ++tap) best = larger(best, tap_of<T>(p, i, tap));
     store<T>(p.out_mean, i, best.mean), p.out_var[i] = best.var;
+  }
+}
+
+// A tap's slot holds the largest before it, and then its gradient.
+template <class T>
+__global__ void __launch_bounds__(kThreads) max_pool_backward_kernel(MaxPoolBackwardProblem p) {
+  const Windows w = p.windows;
+  const Index per_map = w.outputs * w.channels;
+  float* const to_mean = static_cast<float*>(p.to_mean);
+  for (Index i = thread_index(); i < w.maps * per_map; i += thread_count()) {
+    Index slot = i / per_map * w.taps * per_map + i % per_map;
+    Gaussian best = tap_of<T>(p, i, 0), grad = {load<T>(p.grad_mean, i), p.grad_var[i]};
+    for (Index tap = 1; tap < w.taps; ++tap) {
+      slot += per_map;
+      to_mean[slot] = best.mean, p.to_var[slot] = best.var;
+      best = larger(best, tap_of<T>(p, i, tap));
+    }
+    for (Index tap = w.taps - 1; tap > 0; --tap, slot -= per_map) {
+      const Gaussian to_tap = larger_backward({to_mean[slot], p.to_var[slot]}, tap_of<T>(p, i, tap), grad);
+      to_mean[slot] = to_tap.mean, p.to_var[slot] = to_tap.var;
+    }
+    to_mean[slot] = grad.mean, p.to_var[slot] = grad.var;
   }
 }
 

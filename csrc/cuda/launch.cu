@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "elementwise.cuh"
+#include "groups.cuh"
 #include "recurrent.cuh"
 
 namespace vp {
@@ -106,14 +107,46 @@ void affine_backward(const AffineBackwardProblem& p, const Placement& placement)
   });
 }
 
-void lstm_backward(const LstmBackwardProblem& p, const Placement& placement) {
-  launch_over(p.rows * p.hidden, lstm_backward_kernel, p, placement);
+void cell_backward(const CellBackwardProblem& p, const Placement& placement) {
+  launch_over(p.rows * p.hidden, cell_backward_kernel, p, placement);
 }
+
+Index outputs_of(Windows w) { return w.maps * w.outputs * w.channels; }
 
 void max_pool(const MaxPoolProblem& p, const Placement& placement) {
   with_dtype(placement.dtype, [&](auto zero) {
-    launch_over(p.maps * p.outputs * p.channels, max_pool_kernel<decltype(zero)>, p, placement);
+    launch_over(outputs_of(p.windows), max_pool_kernel<decltype(zero)>, p, placement);
   });
+}
+
+void max_pool_backward(const MaxPoolBackwardProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    launch_over(outputs_of(p.windows), max_pool_backward_kernel<decltype(zero)>, p, placement);
+  });
+}
+
+void curve(const CurveProblem& p, const Placement& placement) {
+  with_dtype(placement.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_over(p.size, p.grad_mean ? curve_kernel<T, true> : curve_kernel<T, false>, p, placement);
+  });
+}
+
+// A group gets a lane for about four of its values, up to a warp.
+template <class Problem>
+void launch_groups(void (*kernel)(Problem, int), const Problem& p, const Placement& placement) {
+  const Index groups = p.groups.rows * p.groups.count, size = p.groups.channels * p.groups.positions;
+  int width = 1;
+  while (width < kWarp && 4 * width < size) width *= 2;
+  if (groups > 0 && size > 0) launch(kernel, blocks_for(groups * width), kThreads, placement, p, width);
+}
+
+void norm(const NormProblem& p, const Placement& placement) {
+  launch_groups(p.grad_var ? groups_kernel<NormProblem, true> : groups_kernel<NormProblem, false>, p, placement);
+}
+
+void softmax(const SoftmaxProblem& p, const Placement& placement) {
+  launch_groups(p.grad_var ? groups_kernel<SoftmaxProblem, true> : groups_kernel<SoftmaxProblem, false>, p, placement);
 }
 
 void dropout(const DropoutProblem& p, const Placement& placement) {
@@ -126,7 +159,7 @@ void channels(const ChannelsProblem& p, const Placement& placement) {
 
 }  // namespace
 
-const Kernels cuda_kernels = {activation, affine, steps, lstm_backward, max_pool, dropout, channels, nullptr,
-                              nullptr, nullptr, affine_backward, operands, finish};
+const Kernels cuda_kernels = {activation, curve, norm, softmax, affine, steps, cell_backward, max_pool, max_pool_backward,
+                              dropout, channels, nullptr, nullptr, nullptr, affine_backward, operands, finish};
 
 }  // namespace vp

@@ -1,7 +1,9 @@
-// A step of an LSTM or GRU, and the LSTM's backward.
+// A step of an LSTM or GRU, and the backward pass of any cell's.
 #pragma once
 
 #include "affine.cuh"
+// After affine.cuh, which defines Real.
+#include "../cells.h"
 
 namespace vp {
 namespace {
@@ -56,35 +58,23 @@ __global__ void __launch_bounds__(kThreads, 1) step_kernel(StepsProblem p, StepR
       Gaussian c = row < step.previous_rows ? Gaussian{p.last_c_mean[at], p.last_c_var[at]} : Gaussian{p.c_mean[at], p.c_var[at]};
       h = lstm_update(p.gate, gates, c);
       p.last_c_mean[at] = c.mean, p.last_c_var[at] = c.var;
+      if (p.out_c_mean) p.out_c_mean[out] = c.mean, p.out_c_var[out] = c.var;
     }
     store<T>(p.last_h_mean, at, h.mean), store<T>(p.out_mean, out, h.mean);
     p.last_h_var[at] = p.out_var[out] = h.var;
   }
 }
 
-__global__ void __launch_bounds__(kThreads) lstm_backward_kernel(LstmBackwardProblem p) {
-  const Index plane = p.total * 4 * p.hidden;
-  const auto read = [](Array mean, const float* var, Index i) { return Gaussian{load(mean, i), var ? var[i] : 0.f}; };
-  const auto planes_at = [&](const float* from) { return Planes{from[0], from[plane], from[2 * plane]}; };
-  for (Index at = thread_index(); at < p.rows * p.hidden; at += thread_count()) {
-    const Index first_gate = (p.offset + at / p.hidden) * 4 * p.hidden + at % p.hidden;
-    Gaussian gates[4];
-    VP_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Index gate = first_gate + i * p.hidden;
-      const Planes joint = planes_at(p.from_x + gate) + planes_at(p.from_h + gate);
-      gates[i] = joint.moments(rho_of(p));
-      p.to_gates[2 * plane + gate] = joint.spread;
-    }
-    const Gaussian by_h =
-        read(p.grad_out_mean, p.grad_out_var, p.offset * p.hidden + at) + read(p.grad_h_mean, p.grad_h_var, at);
-    const Gaussian to_c =
-        lstm_update_backward(p.gate, gates, read(p.c_mean, p.c_var, at), by_h, read(p.grad_c_mean, p.grad_c_var, at));
-    VP_UNROLL
-    for (int i = 0; i < 4; ++i)
-      p.to_gates[first_gate + i * p.hidden] = gates[i].mean, p.to_gates[plane + first_gate + i * p.hidden] = gates[i].var;
-    store(p.to_c_mean, at, to_c.mean), p.to_c_var[at] = to_c.var;
-  }
+struct Elements {
+  VP_INLINE Real read(const float* from, Index i) const { return from[i]; }
+  VP_INLINE Real read(Array from, Index i) const { return load(from, i); }
+  VP_INLINE void write(float* to, Index i, Real x) const { to[i] = x; }
+  VP_INLINE void write(Array to, Index i, Real x) const { store(to, i, x); }
+};
+
+__global__ void __launch_bounds__(kThreads) cell_backward_kernel(CellBackwardProblem p) {
+  for (Index i = thread_index(); i < p.rows * p.hidden; i += thread_count())
+    step_backward(p, rho_of(p), i / p.hidden, i % p.hidden, Elements{});
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ from pathlib import Path
 import pybind11
 import pytest
 import torch
+from stub_driver import StubDriver
 
 import vpkernels as vp
 from vpkernels import functional as vf
@@ -72,7 +73,7 @@ def test_kernels_on_the_host_under_sanitizers(backend, tmp_path):
     checks = "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"
     macros = "VP_KERNELS=portable_kernels VP_WITH_CUDA VP_MAX_BLOCKS=3"
     compiler = (
-        *("g++", "-std=c++17", "-fPIC", "-fopenmp", "-Wno-psabi"),
+        *("g++", "-std=c++17", "-fPIC", "-fopenmp", "-DVP_LIBGOMP", "-Wno-psabi"),
         *[f"-D{macro}" for macro in macros.split()],
         f"-DVP_LANES={16 if backend == 'cpu' else 4}",
         f'-DVP_CUDA_RUNTIME="{ROOT / "tests/backends/cuda_host/runtime.h"}"',
@@ -99,50 +100,38 @@ def test_cuda_kernels_compile_without_spills(tmp_path):
         run("nvcc", "-std=c++17", "-O3", *targets, "-fatbin", "csrc/cuda/launch.cu", "-o", binary)
     log = run(tool, "-res-usage", binary if binary.exists() else native.extension.__file__)
     usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", log)
-    assert "sm_80" in log and "sm_90" in log and len(usage) >= 2 * 53
+    assert "sm_80" in log and "sm_90" in log and len(usage) >= 2 * 66
     assert set(usage) == {("0", "0")}
 
 
 @pytest.fixture
-def triton_launches(monkeypatch):
-    """Gathers, as sources to compile, what launches would run, specialised as Triton would."""
+def compiled_for(monkeypatch):
+    """Lets Triton's own binder take each launch, and compile it for an architecture, in place of
+    running it. Gives the kernels by their hash."""
     triton = pytest.importorskip("triton")
     from vpkernels._backends.triton.launch import TritonBackend
 
-    sources = {}
+    kernels = {}
 
-    class Gathering(TritonBackend):
+    class Compiling(TritonBackend):
         def solve(self, problem):
             for name, route in self.routes(problem).items():
                 if name != "stepwise":
                     route(problem)
 
         def launch(self, kernel, programs, device, arguments, warps):
-            types = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
-            signature, constants, hints = {}, {}, {}
-            for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-                name, is_special = parameter.name, not parameter.do_not_specialize
-                is_integer = isinstance(value, int)
-                if (
-                    parameter.is_constexpr
-                    or value is None
-                    or (is_special and is_integer and value == 1)
-                ):
-                    signature[name], constants[name] = "constexpr", value
-                elif isinstance(value, float):
-                    signature[name] = "fp32"
-                else:
-                    signature[name] = "i32" if is_integer else types.get(value.dtype, "*i64")
-                    if is_special and (value if is_integer else value.data_ptr()) % 16 == 0:
-                        hints[index,] = [["tt.divisibility", 16]]
-            source = triton.compiler.ASTSource(kernel, signature, constants, hints)
-            sources[source.hash()] = source, warps
+            compiled = kernel.warmup(*arguments, grid=(programs,), num_warps=warps)
+            kernels[compiled.hash] = compiled
 
-    monkeypatch.setitem(dispatch.loaded, "cpu", Gathering())
-    return sources
+    def start(architecture):
+        monkeypatch.setattr(triton.runtime.driver, "_active", StubDriver(architecture))
+        monkeypatch.setitem(dispatch.loaded, "cpu", Compiling())
+        return kernels
+
+    return start
 
 
-def use_every_kernel(dtype, width=256):
+def use_every_kernel(dtype, width=256, is_exhaustive=False):
     weight, var = torch.ones(4 * width, width, dtype=dtype), torch.ones(4 * width, width)
     one, few, many = (vp.Moments(weight[:n], var[:n]) for n in (1, 3, 64))
     vf.linear(one, weight, rho=0.1)
@@ -150,22 +139,26 @@ def use_every_kernel(dtype, width=256):
     vf.gru_cell(few, None, weight[: 3 * width], weight[: 3 * width], rho=0.1)
     vf.linear(many, weight, rho=0.1)
     vf.lstm_cell(many, (many, many), weight, weight, rho=0.1)
-    vf.max_pool1d(few, 2)
     vf.gelu(few), vf.silu(few)
     Terms(var[0], var[:8], var[:8].T).applied_to(Step(few, -1, few))
     leaves = [t.clone().requires_grad_() for t in (*many, weight, weight[:, 0])]
     x, weight, bias = vp.Moments(*leaves[:2]), *leaves[2:]
     out = vf.linear(x, weight, bias, rho=0.1, dropout=0.1, activation="relu")
-    (
-        out.var.sum() + vf.lstm_cell(x, (x, x), weight, weight, bias, bias, rho=0.1)[0].var.sum()
-    ).backward()
-
-
-def test_a_new_width_compiles_nothing(triton_launches):
-    use_every_kernel(torch.float32)
-    known = set(triton_launches)
-    use_every_kernel(torch.float32, width=336)
-    assert set(triton_launches) == known
+    results = [
+        out,
+        vf.lstm_cell(x, (x, x), weight, weight, bias, bias, rho=0.1)[0],
+        vf.max_pool1d(x, 2),
+        vf.layer_norm(x, (width,), weight[0], weight[1]),
+        vf.softmax(x),
+        vf.hardswish(x),
+    ]
+    if is_exhaustive:
+        images = x.reshape(4, 16, width)
+        results += [vf.gru_cell(x, x, weight[: 3 * width], weight[: 3 * width], rho=0.1)]
+        results += [f(x) for f in (vf.elu, vf.softplus, vf.relu6, vf.hardsigmoid, vf.log_softmax)]
+        results += [vf.prelu(x, weight[0]), vf.softmax(images, 1), vf.group_norm(images, 4)]
+        results += [vf.layer_norm(x[:, :64], (64,)), vf.log_softmax(x[:, :64])]
+    sum(y.var.sum() for y in results).backward()
 
 
 @pytest.mark.parametrize(
@@ -179,19 +172,23 @@ def test_a_new_width_compiles_nothing(triton_launches):
     ],
 )
 def test_triton_kernels_compile_to_tensor_cores_without_spills(
-    architecture, dtype, tf32, triton_launches, monkeypatch, tmp_path
+    architecture, dtype, tf32, compiled_for, monkeypatch, tmp_path
 ):
     import triton
 
     monkeypatch.setattr("vpkernels._backends.triton.launch.allows_tf32", lambda: tf32 is True)
     monkeypatch.setattr(native, "has_bfloat16_cores", lambda device: True)
     vp.set_full_precision(tf32 != "variances")
-    use_every_kernel(dtype)
-    with_products, target = {"tiles", "step", "affine_backward"}, triton.backends.compiler.GPUTarget
-    others = {"gemv", "operands", "finish", "activation", "max_pool", "lstm_backward", "channels"}
-    assert {source.name for source, _ in triton_launches.values()} == with_products | others
-    for source, warps in triton_launches.values():
-        kernel = triton.compile(source, target("cuda", architecture, 32), {"num_warps": warps})
+    kernels = compiled_for(architecture)
+    use_every_kernel(dtype, is_exhaustive=tf32 != "variances")
+    known = set(kernels)
+    use_every_kernel(dtype, width=336)
+    assert set(kernels) == known, "a new width compiles nothing"
+    with_products = {"tiles", "step", "affine_backward"}
+    others = "gemv operands finish activation curve norm softmax channels cell_backward"
+    others = {*others.split(), "max_pool", "max_pool_backward"}
+    assert {kernel.name for kernel in kernels.values()} == with_products | others
+    for kernel in kernels.values():
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         usage = run(triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin")
         print(kernel.name, re.search(r"REG:\d+", usage)[0], f"SHARED:{kernel.metadata.shared}")
@@ -199,7 +196,7 @@ def test_triton_kernels_compile_to_tensor_cores_without_spills(
         wanted = kernel.name in with_products and (dtype != torch.float32 or tf32)
         if tf32 == "variances":  # only the variances of many rows, and never in a backward pass
             rounds = (
-                source.constants.get((source.fn.arg_names.index("BFLOAT16"),))
+                kernel.src.constants.get((kernel.src.fn.arg_names.index("BFLOAT16"),))
                 if wanted and kernel.name != "affine_backward"
                 else False
             )

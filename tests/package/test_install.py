@@ -1,4 +1,4 @@
-"""setup.py with an nvcc that is old, fails or cannot link. The sources are stand-ins, for speed."""
+"""setup.py with Clang, and an nvcc that is old, fails or cannot link. Sources are stand-ins."""
 
 import os
 import shutil
@@ -17,6 +17,10 @@ esac
 echo "$@" > nvcc-arguments
 for last; do :; done
 $COMPILE -c csrc/bindings.cpp -o "$last"
+"""
+COMPILER = """#!/bin/sh
+echo "$@" >> flags
+exec g++ $IS_CLANG "$@"
 """
 
 
@@ -60,3 +64,15 @@ def test_trouble_stops_only_an_install_that_demands_cuda(tmp_path, trouble):
     result = build(tmp_path, **trouble)
     assert result.returncode == 0 and "without the CUDA kernels" in result.stderr
     assert list(tmp_path.glob("vpkernels/_native*.so"))
+
+
+@pytest.mark.parametrize("is_clang", [False, True])
+def test_a_compiler_gets_only_flags_that_it_knows(tmp_path, is_clang):
+    """Clang stops at GCC's flags for the scheduler, and its OpenMP would be a second pool."""
+    (compiler := tmp_path / "compiler").write_text(COMPILER, "ascii")
+    compiler.chmod(0o755)
+    names = {"CC": str(compiler), "CXX": str(compiler), "IS_CLANG": "-D__clang__" * is_clang}
+    assert build(tmp_path, VPKERNELS_CUDA="0", **names).returncode == 0
+    flags = (tmp_path / "flags").read_text("ascii")
+    assert ("-Wno-maybe-uninitialized" in flags) != is_clang and "-fopenmp" not in flags
+    assert not (is_clang and "-fsched" in flags) and list(tmp_path.glob("vpkernels/_native*.so"))

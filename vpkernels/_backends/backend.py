@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +17,14 @@ from .problems import (
     AffineBackwardProblem,
     AffineProblem,
     ChannelsProblem,
+    Curve,
+    CurveProblem,
     DropoutProblem,
+    MaxPoolBackwardProblem,
     MaxPoolProblem,
+    NormProblem,
     Problem,
+    SoftmaxProblem,
     StepsProblem,
     split_rho,
     whole_rho,
@@ -28,6 +34,8 @@ from .reference.affine import Planes, Rho
 from .reference.recurrent import Layer, State
 
 Route = Callable[[Problem], None]
+PullBack = Callable[[slice, Tensor], Sequence[Any]]
+"""From some rows, and the `upstream` of `affine_backward` for them, to their two gradients."""
 _BFLOAT16_ROWS = 32  # with fewer, reading W takes longer than the products on any processor
 _BFLOAT16_BATCH = 16  # a recurrent layer prepares W once for all its steps
 _BFLOAT16_INPUTS = 64  # with fewer, rounding the operands outweighs the products
@@ -45,6 +53,29 @@ def is_channels_last(x: Tensor) -> bool:
 def empty_moments(like: Tensor, *shape: int) -> Pair:
     mean = like.new_empty(shape)
     return mean, torch.empty_like(mean, dtype=torch.float32)
+
+
+def _arrays(mean: Tensor, var: Tensor) -> tuple[Pair, Pair]:
+    """The two as dense inputs, and two outputs like them."""
+    mean, var = mean.contiguous(), var.contiguous()
+    return (mean, var), (torch.empty_like(mean), torch.empty_like(var))
+
+
+def _slope_layout(mean: Tensor, slopes: Tensor | None) -> tuple[int, int]:
+    """How many slopes there are, and how many neighbouring elements share one."""
+    if slopes is None or slopes.numel() == 1:
+        return 1, max(mean.numel(), 1)
+    return slopes.numel(), max(mean.shape[mean.dim() - slopes.dim() + 1 :].numel(), 1)
+
+
+def _softmax_groups(shape: torch.Size, dim: int) -> tuple[int, int, int, int, bool]:
+    rows, inner = shape[:dim].numel(), shape[dim + 1 :].numel()
+    return (rows, 1, shape[dim], 1, False) if inner == 1 else (rows, inner, 1, shape[dim], True)
+
+
+def _window_sizes(mean: Tensor, windows: Tensor) -> tuple[int, int, int, int, int]:
+    (maps, inputs, *channels), (taps, outputs) = mean.shape, windows.shape
+    return maps, inputs, outputs, math.prod(channels), taps
 
 
 class Backend(ABC):
@@ -77,6 +108,103 @@ class Backend(ABC):
         inputs = tensors if grads else (*tensors, None, None)
         self.solve(ActivationProblem._make((mean.numel(), activation, *inputs, *out)))
         return out
+
+    def curve(self, mean: Tensor, var: Tensor, slopes: Tensor | None, *curve: Any) -> Pair:
+        """This and the methods below take the arguments of their references."""
+        x, out = _arrays(mean, var)
+        sizes = mean.numel(), Curve(*curve), *_slope_layout(mean, slopes)
+        self.solve(CurveProblem(*sizes, *x, dense(slopes), None, None, *out, None))
+        return out
+
+    def curve_backward(
+        self,
+        grad_mean: Tensor,
+        grad_var: Tensor,
+        needed: Sequence[bool],
+        mean: Tensor,
+        var: Tensor,
+        slopes: Tensor | None,
+        *curve: Any,
+    ) -> list[Tensor | None]:
+        (x, out), grads = _arrays(mean, var), (grad_mean.contiguous(), grad_var.contiguous())
+        sizes = mean.numel(), Curve(*curve), *_slope_layout(mean, slopes)
+        parts = torch.empty_like(out[1]) if needed[2] else None
+        self.solve(CurveProblem(*sizes, *x, dense(slopes), *grads, *out, parts))
+        return [*out, None if parts is None or slopes is None else parts.sum_to_size(slopes.shape)]
+
+    def norm(
+        self, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
+    ) -> Pair:
+        x, out = _arrays(mean, var)
+        self.solve(
+            NormProblem._make((*options, *x, dense(weight), dense(bias), None, None, *out, None))
+        )
+        return out
+
+    def norm_backward(
+        self,
+        grad_mean: Tensor,
+        grad_var: Tensor,
+        needed: Sequence[bool],
+        mean: Tensor,
+        var: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        *options: Any,
+    ) -> list[Tensor | None]:
+        (x, out), grads = _arrays(mean, var), (grad_mean.contiguous(), grad_var.contiguous())
+        parts = torch.empty_like(out[1]) if needed[2] else None
+        self.solve(NormProblem._make((*options, *x, dense(weight), None, *grads, *out, parts)))
+        rows, count, channels, positions, is_channels_last = options[:5]
+
+        def by_channel(terms: Tensor | None, like: Tensor | None) -> Tensor | None:
+            if terms is None or like is None:
+                return None
+            if is_channels_last or positions == 1:
+                return terms.view(rows * positions, count * channels).sum(0).view(like.shape)
+            return terms.view(rows, count * channels, positions).sum((0, 2)).view(like.shape)
+
+        to_bias = by_channel(widen(grads[0]), bias) if needed[3] else None
+        return [*out, by_channel(parts, weight), to_bias]
+
+    def softmax(self, mean: Tensor, var: Tensor, dim: int, is_log: bool) -> Pair:
+        x, out = _arrays(mean, var)
+        self.solve(SoftmaxProblem(*_softmax_groups(mean.shape, dim), is_log, *x, None, None, *out))
+        return out
+
+    def softmax_backward(
+        self,
+        grad_mean: Tensor,
+        grad_var: Tensor,
+        needed: Sequence[bool],
+        mean: Tensor,
+        var: Tensor,
+        dim: int,
+        is_log: bool,
+    ) -> Pair:
+        (x, out), grads = _arrays(mean, var), (grad_mean.contiguous(), grad_var.contiguous())
+        self.solve(SoftmaxProblem(*_softmax_groups(mean.shape, dim), is_log, *x, *grads, *out))
+        return out
+
+    def max_pool(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
+        out = empty_moments(mean, len(mean), windows.shape[1], *mean.shape[2:])
+        tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
+        self.solve(MaxPoolProblem(*_window_sizes(mean, windows), *tensors, *out))
+        return out
+
+    def max_pool_backward(
+        self,
+        grad_mean: Tensor,
+        grad_var: Tensor,
+        needed: Sequence[bool],
+        mean: Tensor,
+        var: Tensor,
+        windows: Tensor,
+    ) -> list[Tensor | None]:
+        (x, out), grads = _arrays(mean, var), (grad_mean.contiguous(), grad_var.contiguous())
+        sizes = _window_sizes(mean, windows)
+        self.solve(MaxPoolBackwardProblem(*sizes, windows.contiguous(), *x, *grads, *out))
+        return [*out, None]
 
     def linear(
         self,
@@ -160,13 +288,14 @@ class Backend(ABC):
         )
         return grads
 
-    def max_pool(self, mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
-        """Pools axis 1 of (maps, inputs) or of (maps, inputs, channels)."""
-        (maps, inputs, *channels), (taps, outputs) = mean.shape, windows.shape
-        out = empty_moments(mean, maps, outputs, *channels)
-        tensors = windows.contiguous(), mean.contiguous(), var.contiguous()
-        self.solve(MaxPoolProblem(maps, inputs, outputs, math.prod(channels), taps, *tensors, *out))
-        return out
+    def pull_back_by_rows(self, x: Pair, weight: Tensor, rho: Rho, dropout: float) -> PullBack:
+        """For an affine map whose backward pass takes a few rows of x at a time."""
+
+        def pull_back(rows: slice, upstream: Tensor) -> Sequence[Any]:
+            inputs, needed = (x[0][rows], x[1][rows], weight, None), [True] * 2 + [False] * 4
+            return self.affine_backward(inputs, upstream.unbind(), rho, dropout, needed)[:2]
+
+        return pull_back
 
     def channels(self, in_var: Tensor, var: Tensor, axis: int, *terms: Tensor) -> Tensor:
         """`terms` are gain, directions and spread. `axis` is the channels', from the end."""
@@ -193,10 +322,13 @@ class Backend(ABC):
         planes: Tensor,
         sizes: list[int],
         state: State,
-        out: Pair,
+        out: Sequence[Tensor],
         bfloat16: bool = False,
     ) -> State:
-        """Run the steps whose input planes are given. The state is dense, and its c float32."""
+        """Run the steps whose input planes are given. The state is dense, and its c float32.
+
+        `out` gets the moments of h after each step, and those of c too if it has four tensors.
+        """
         first = state.first_rows(sizes[0])
         last = State(*map(torch.empty_like, first))
         gates, width = layer.w_hh.shape
@@ -206,7 +338,7 @@ class Backend(ABC):
             *(*split_rho(layer.rho), *split_rho(layer.projection_rho)),
             *(layer.recurrent_dropout, layer.activation(IDENTITY), planes),
             *(layer.w_hh.contiguous(), dense(layer.b_hh), dense(layer.w_hr)),
-            *(*first, *last, *out, bfloat16),
+            *(*first, *last, *(*out, None, None)[:4], bfloat16),
         )
         self.solve(StepsProblem._make(fields))
         return state.with_first_rows(last)
@@ -254,7 +386,9 @@ def solve_steps(p: StepsProblem, affine: Callable[..., Planes], act: recurrent.A
         *(p.cell, p.reverse, 0.0, p.dropout, *p.gate[1:]),
     )
     state = State(p.h_mean, p.h_var, p.c_mean, p.c_var)
-    out, last = recurrent.run_steps(layer, Planes(*p.planes), p.batch_sizes, state, affine, act)
-    targets = p.out_mean, p.out_var, p.last_h_mean, p.last_h_var, p.last_c_mean, p.last_c_var
+    outs = [t for t in (p.out_mean, p.out_var, p.out_c_mean, p.out_c_var) if t is not None]
+    given = layer, Planes(*p.planes), p.batch_sizes, state
+    out, last = recurrent.run_steps(*given, affine, act, kept=len(outs))
+    targets = *outs, p.last_h_mean, p.last_h_var, p.last_c_mean, p.last_c_var
     for target, result in zip(targets, (*out, *last), strict=True):
         target.copy_(result)

@@ -34,6 +34,90 @@ class ActivationProblem(NamedTuple):
         return self.size.bit_length() // 2, self.activation[:2], self.grad_mean is None
 
 
+class Curve(NamedTuple):
+    shape: int
+    first: float
+    second: float
+
+
+class CurveProblem(NamedTuple):
+    size: int
+    curve: Curve
+    channels: int
+    positions: int
+    mean: Annotated[Tensor, "size"]
+    var: Annotated[Tensor, "size"]
+    slopes: Annotated[Tensor | None, "channels"]
+    grad_mean: Annotated[Tensor | None, "size"]
+    grad_var: Annotated[Tensor | None, "size"]
+    out_mean: Annotated[Tensor, "-> size"]
+    out_var: Annotated[Tensor, "-> size"]
+    to_slopes: Annotated[Tensor | None, "-> size"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        optional = self.slopes is None, self.grad_mean is None, self.to_slopes is None
+        return self.size.bit_length() // 2, self.curve.shape, optional
+
+
+def _kind_of_groups(p: "NormProblem | SoftmaxProblem") -> tuple:
+    sizes = (p.rows * p.groups).bit_length() // 2, (p.channels * p.positions).bit_length()
+    return sizes, p.is_channels_last, p.grad_mean is None
+
+
+class NormProblem(NamedTuple):
+    rows: int
+    groups: int
+    channels: int
+    positions: int
+    is_channels_last: bool
+    eps: float
+    is_centred: bool
+    is_rough: bool
+    mean: Annotated[Tensor, "rows groups channels positions"]
+    var: Annotated[Tensor, "rows groups channels positions"]
+    weight: Annotated[Tensor | None, "groups channels"]
+    bias: Annotated[Tensor | None, "groups channels"]
+    grad_mean: Annotated[Tensor | None, "rows groups channels positions"]
+    grad_var: Annotated[Tensor | None, "rows groups channels positions"]
+    out_mean: Annotated[Tensor, "-> rows groups channels positions"]
+    out_var: Annotated[Tensor, "-> rows groups channels positions"]
+    to_weight: Annotated[Tensor | None, "-> rows groups channels positions"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        optional = self.weight is None, self.bias is None, self.to_weight is None
+        return _kind_of_groups(self), self.is_centred, self.is_rough, optional
+
+
+class SoftmaxProblem(NamedTuple):
+    rows: int
+    groups: int
+    channels: int
+    positions: int
+    is_channels_last: bool
+    is_log: bool
+    mean: Annotated[Tensor, "rows groups channels positions"]
+    var: Annotated[Tensor, "rows groups channels positions"]
+    grad_mean: Annotated[Tensor | None, "rows groups channels positions"]
+    grad_var: Annotated[Tensor | None, "rows groups channels positions"]
+    out_mean: Annotated[Tensor, "-> rows groups channels positions"]
+    out_var: Annotated[Tensor, "-> rows groups channels positions"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        return _kind_of_groups(self), self.is_log
+
+
 class AffineProblem(NamedTuple):
     rows: int
     inputs: int
@@ -166,6 +250,8 @@ class StepsProblem(NamedTuple):
     last_c_var: Annotated[Tensor, "-> batch cells"]
     out_mean: Annotated[Tensor, "-> rows width"]
     out_var: Annotated[Tensor, "-> rows width"]
+    out_c_mean: Annotated[Tensor | None, "-> rows cells"]
+    out_c_var: Annotated[Tensor | None, "-> rows cells"]
     bfloat16: bool = False
 
     @property
@@ -176,10 +262,12 @@ class StepsProblem(NamedTuple):
         return (
             *(self.batch.bit_length(), self.hidden.bit_length(), self.rows == self.batch),
             *(self.cell, self.gate.approx, self.rho > 0, self.projection is None, self.bfloat16),
+            self.out_c_mean is None,
         )
 
 
-class LstmBackwardProblem(NamedTuple):
+class CellBackwardProblem(NamedTuple):
+    cell: int
     rows: int
     offset: int
     total: int
@@ -190,8 +278,8 @@ class LstmBackwardProblem(NamedTuple):
     gate: Activation
     from_x: Annotated[Tensor, "3 total gates"]
     from_h: Annotated[Tensor, "3 total gates"]
-    c_mean: Annotated[Tensor, "rows hidden"]
-    c_var: Annotated[Tensor, "rows hidden"]
+    c_mean: Annotated[Tensor, "total hidden"]
+    c_var: Annotated[Tensor, "total hidden"]
     grad_out_mean: Annotated[Tensor | None, "total hidden"]
     grad_out_var: Annotated[Tensor | None, "total hidden"]
     grad_h_mean: Annotated[Tensor | None, "rows hidden"]
@@ -199,15 +287,16 @@ class LstmBackwardProblem(NamedTuple):
     grad_c_mean: Annotated[Tensor | None, "rows hidden"]
     grad_c_var: Annotated[Tensor | None, "rows hidden"]
     to_gates: Annotated[Tensor, "-> 3 total gates"]
-    to_c_mean: Annotated[Tensor, "-> rows hidden"]
-    to_c_var: Annotated[Tensor, "-> rows hidden"]
+    to_h_gates: Annotated[Tensor | None, "-> 3 total gates"]
+    to_c_mean: Annotated[Tensor | None, "-> rows hidden"]
+    to_c_var: Annotated[Tensor | None, "-> rows hidden"]
 
     @property
     def like(self) -> Tensor:
         return self.c_mean
 
     def kind(self) -> tuple:
-        return (self.rows * self.hidden).bit_length() // 2, self.gate.approx
+        return (self.rows * self.hidden).bit_length() // 2, self.cell, self.gate.approx
 
 
 class MaxPoolProblem(NamedTuple):
@@ -216,7 +305,7 @@ class MaxPoolProblem(NamedTuple):
     outputs: int
     channels: int
     taps: int
-    windows: Tensor
+    table: Tensor
     mean: Annotated[Tensor, "maps inputs channels"]
     var: Annotated[Tensor, "maps inputs channels"]
     out_mean: Annotated[Tensor, "-> maps outputs channels"]
@@ -227,8 +316,34 @@ class MaxPoolProblem(NamedTuple):
         return self.mean
 
     def kind(self) -> tuple:
-        size = self.maps * self.outputs * self.channels
-        return size.bit_length() // 2, self.taps.bit_length(), self.channels == 1
+        return _kind_of_windows(self)
+
+
+class MaxPoolBackwardProblem(NamedTuple):
+    maps: int
+    inputs: int
+    outputs: int
+    channels: int
+    taps: int
+    table: Tensor
+    mean: Annotated[Tensor, "maps inputs channels"]
+    var: Annotated[Tensor, "maps inputs channels"]
+    grad_mean: Annotated[Tensor, "maps outputs channels"]
+    grad_var: Annotated[Tensor, "maps outputs channels"]
+    to_mean: Annotated[Tensor, "-> maps inputs channels"]
+    to_var: Annotated[Tensor, "-> maps inputs channels"]
+
+    @property
+    def like(self) -> Tensor:
+        return self.mean
+
+    def kind(self) -> tuple:
+        return _kind_of_windows(self)
+
+
+def _kind_of_windows(p: MaxPoolProblem | MaxPoolBackwardProblem) -> tuple:
+    size = p.maps * p.outputs * p.channels
+    return size.bit_length() // 2, p.taps.bit_length(), p.channels == 1
 
 
 DIRECTIONS = 8  # kDirections in csrc/problems.h

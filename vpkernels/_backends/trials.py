@@ -17,7 +17,7 @@ from .plain import solve_plainly
 from .problems import Problem
 
 # Beyond these a size is cut by a multiple of 16, which keeps the alignment that selects code.
-_MOST = {"size": 4096, "rows": 64, "maps": 16, "positions": 32}
+_MOST = {"size": 4096, "rows": 64, "maps": 16, "positions": 32, "groups": 32}
 _MOST_WIDTH = 1024
 _STEPS = 3
 # Of an element's size plus a typical one's. Rounding the operands to 8 bits (bfloat16) or
@@ -36,7 +36,9 @@ def _smaller(problem: Problem) -> Problem:
         batch = _cut(problem.batch, _MOST["rows"])
         steps = [batch] * (_STEPS - 1) + [(batch + 1) // 2]
         return problem._replace(batch=batch, batch_sizes=steps, rows=sum(steps))
-    if isinstance(problem, problems.LstmBackwardProblem):
+    if isinstance(problem, problems.NormProblem | problems.SoftmaxProblem):
+        sizes |= {"rows": _cut(problem.rows, 4), "channels": _cut(problem.channels, _MOST_WIDTH)}
+    if isinstance(problem, problems.CellBackwardProblem):
         sizes |= {"offset": 0, "total": sizes["rows"]}
     if isinstance(problem, problems.AffineProblem | problems.AffineBackwardProblem):
         sizes |= {name: _cut(fields[name], _MOST_WIDTH) for name in ("inputs", "outputs")}

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import Route
+from .._moments import Pair
+from .backend import PullBack, Route
 from .problems import AffineBackwardProblem, AffineProblem, StagedProblem, products, whole_rho
 from .reference.affine import dropout_var, std_of, without_autocast
 
@@ -63,6 +64,27 @@ def affine_between(p: AffineProblem, prologue: Route, epilogue: Route) -> None:
     epilogue(staged)
 
 
+def _unrounded_product(x: Tensor, w: Tensor) -> Tensor:
+    """x wᵀ of bfloat16 operands, in float32. A CPU's product rounds its result to bfloat16, so a
+    second one gives what that rounding took."""
+    rounded = x @ w.T
+    return torch.addmm(rounded, x, w.T, beta=-1).float().add_(rounded)
+
+
+def _rounded_variances(
+    v: Tensor, s: Tensor | None, w: Tensor, rho: float, out: tuple[Tensor, Tensor | None]
+) -> None:
+    """(1 − ρ) W² v and |W| s by torch's bfloat16 products. Each rounds at most two operands of a
+    variance, or one of a std. The processor flushes subnormals, so each row of v is lifted to 1."""
+    scale = v.amax(1, keepdim=True).clamp_min(_TINY).log2().floor().exp2()
+    squares = _unrounded_product((v / scale).bfloat16(), w.square().bfloat16())
+    torch.mul(squares, scale * (1 - rho), out=out[0])
+    if s is not None and out[1] is not None:
+        high, absolute = s.bfloat16(), w.abs().bfloat16()
+        rest = (s - high).bfloat16() @ absolute.T
+        torch.add(_unrounded_product(high, absolute), rest, out=out[1])
+
+
 def float32_planes(
     p: AffineProblem, centre: Tensor, independent: Tensor, spread: Tensor | None
 ) -> Tensor | None:
@@ -88,6 +110,10 @@ def float32_planes(
             torch.addmm(p.bias[block], m, w.T, out=centre[:, block])
         if v is None or derived is None:
             independent[:, block] = 0
+            continue
+        if p.bfloat16:
+            out = independent[:, block], None if spread is None else spread[:, block]
+            _rounded_variances(v, s, w, p.rho, out)
             continue
         if s is not None and spread is not None:
             torch.mm(s, torch.abs(w, out=derived[: len(w)]).T, out=spread[:, block])
@@ -163,3 +189,23 @@ def affine_backward(
         p.to_bias.copy_(by_mean.sum(0))
     if p.to_bias_var is not None:
         torch.sum(by_var, 0, out=p.to_bias_var)
+
+
+def pull_back_by_rows(x: Pair, weight: Tensor, rho: float, dropout: float) -> PullBack:
+    """Forms W² and |W| once for a sequence, each step of which is then a batched product."""
+    w, mean = weight.float(), x[0].float()
+    weights = torch.stack([w, w.square() * ((1 - rho) / (1 - dropout))])
+    if rho > 0:
+        absolute, s = w.abs() * (rho / (1 - dropout)), dropout_var(*x, dropout).sqrt()
+        inverse_s = s.reciprocal().masked_fill_(s == 0, 0)
+
+    def pull_back(rows: slice, upstream: Tensor) -> Pair:
+        with without_autocast(w):
+            to_m, to_v = torch.bmm(upstream[:2], weights).unbind()
+            if rho > 0:
+                to_v.addcmul_((upstream[1] * upstream[2]) @ absolute, inverse_s[rows])
+        if dropout > 0:
+            to_m.addcmul_(to_v, mean[rows], value=2 * dropout)
+        return to_m, to_v
+
+    return pull_back

@@ -1,4 +1,4 @@
-"""ReLU, sigmoid and tanh moments."""
+"""ReLU, sigmoid, tanh, GELU and SiLU."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from .._moments import Pair
 from .._options import CUBATURE, IDENTITY, RELU, Activation
 from .autograd import gradients_of
 from .dispatch import choose, is_direct, is_left_to_the_compiler, load
+from .layout import channels_first, channels_last, prefers_channels_last
 
 
 def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
@@ -20,9 +21,8 @@ def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
         return reference.activate(mean, var, activation)
     if is_direct(mean, var):
         return load(name).activate(mean, var, activation)
-    if mean.dim() > 3 and is_left_to_the_compiler():  # which keeps images channels-last
-        out = activation_op(mean.movedim(1, -1), var.movedim(1, -1), *activation, name)
-        return out[0].movedim(-1, 1).contiguous(), out[1].movedim(-1, 1).contiguous()
+    if prefers_channels_last(mean):
+        return channels_first(activation_op(*channels_last(mean, var), *activation, name))
     return activation_op(mean, var, *activation, name)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._backends import native
 from .._backends.backend import Backend
 from .._backends.problems import ActivationProblem
+from .._backends.processor import this_processor
 from .._backends.race import RacingBackend
 from .._backends.trials import Trial
 from .._compat import checkpoint_frame, has_dispatch_mode, is_exporting, is_transformed
@@ -164,10 +165,8 @@ def _make(name: str) -> Backend:
         return TritonBackend()
     if name == "cuda":
         return native.CudaBackend(native.extension.cuda)
-    widest = instruction_set()
-    # Intel's processors issue the bfloat16 instruction at half the rate, and so gain nothing.
-    has_bfloat16 = widest.endswith("bfloat16") and not native.extension.is_intel
-    return native.CpuBackend(native.extension.instruction_sets[widest], has_bfloat16)
+    kernels = native.extension.instruction_sets[instruction_set()]
+    return native.CpuBackend(kernels, this_processor(native.extension))
 
 
 loaded: dict[str, Backend] = {}

@@ -1,7 +1,7 @@
 """A whole recurrent layer as one op, so that torch.compile never sees the time loop.
 
-The forward pass keeps nothing but its inputs. The backward pass runs the steps again: on an LSTM's
-own kernels, or else under autograd, on the backend's activation kernels and the vendor's GEMM.
+The forward pass keeps nothing but its inputs. The backward pass runs the steps again. A layer with
+a projection or a learned ρ does so under autograd, on the activation kernels and the vendor's GEMM.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.lstm_backward import lstm_backward
+from .._backends.recurrent_backward import recurrent_backward
 from .._backends.reference import recurrent as reference
 from .._backends.reference.recurrent import Layer, State
 from .._compat import autograd_inside_op, is_exporting, is_surely
 from .._moments import Pair
-from .._options import CUBATURE, LSTM
+from .._options import CUBATURE
 from .activation import activation_op
 from .autograd import gradients_of
 from .dispatch import choose, is_direct, load, records_gradients
@@ -138,14 +138,14 @@ def _recurrent_backward(
 ) -> list[Tensor]:
     settings = cell, reverse, input_dropout, recurrent_dropout, approx, probit_scale
     constants: list[Any] = [None if t is None else t.detach() for t in tensors]
-    if cell == LSTM and tensors[10] is None and not any(needed[11:]):  # no projection, a fixed ρ
+    if tensors[10] is None and not any(needed[11:]):  # no projection, a fixed ρ
         mean, var, *rest = constants
         state, rho = State(*rest[:4]), kernel_rho(rest[9], mean)
         layer, sizes = (
             Layer._make([*rest[4:9], rho, 0.0, *settings]),
             _sizes(batch_sizes, mean, state),
         )
-        found = lstm_backward(load(backend), layer, (mean, var), sizes, state, grads, needed)
+        found = recurrent_backward(load(backend), layer, (mean, var), sizes, state, grads, needed)
         return [grad for grad in found if grad is not None]
     with autograd_inside_op(), torch.no_grad():
         found = _gradients(constants, needed, grads, (batch_sizes, *settings, backend))

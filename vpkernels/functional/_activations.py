@@ -5,7 +5,6 @@ which changes sigmoid and tanh only. `inplace` is accepted and ignored: Moments 
 """
 
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +14,24 @@ from .._backends.reference import smooth
 from .._backends.reference.activations import poison, two_point
 from .._backends.reference.normal import normal_cdf, normal_pdf
 from .._backends.reference.smooth import Elementwise
-from .._compat import is_transformed
-from .._moments import Moments, Pair, from_op, widen
+from .._moments import Moments, from_op, var_dtype, widen
 from .._ops.activation import activate
-from .._ops.dispatch import is_direct
-from .._options import CUBATURE, EXACT, GELU, RELU, SILU, TAYLOR, Activation, Approx, activation_for
-from ._checks import Value, pair
+from .._ops.curve import curve
+from .._options import (
+    CUBATURE,
+    EXACT,
+    GELU,
+    SILU,
+    TAYLOR,
+    Activation,
+    Approx,
+    Shape,
+    activation_for,
+)
+from ._checks import Value, check_like, pair, widened_pair
 
-_Exact = Callable[[Tensor, Tensor], Pair]
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_SMOOTH_THRESHOLD = 10  # from here on, softplus jumps by less than 5e-5 / β where it turns linear
 
 
 def relu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
@@ -37,8 +46,8 @@ def tanh(x: Value, *, approx: Approx = "exact") -> Moments:
     return from_op(activate(*pair(x), activation_for("tanh", approx)))
 
 
-def _relu(m: Tensor, v: Tensor) -> Pair:
-    return activate(m, v, Activation(RELU, EXACT, 0.0))
+def _is_rough(approx: Approx) -> bool:
+    return activation_for(None, approx).approx in (TAYLOR, CUBATURE)
 
 
 def _roughly(x: Value, approx: Approx, f: Elementwise, slope: Elementwise) -> Moments:
@@ -51,47 +60,42 @@ def _roughly(x: Value, approx: Approx, f: Elementwise, slope: Elementwise) -> Mo
     return Moments(m.to(mean.dtype), v)
 
 
-def _apply(x: Value, approx: Approx, f: Elementwise, slope: Elementwise, exact: _Exact) -> Moments:
-    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
-        return _roughly(x, approx, f, slope)
-    mean, v = pair(x)
-    m, v = exact(poison(widen(mean), v), v)
-    return Moments(m.to(mean.dtype), v)
+def _curve(
+    x: Value, shape: int, first: float = 0.0, second: float = 0.0, slopes: Tensor | None = None
+) -> Moments:
+    return from_op(curve(*pair(x), shape, float(first), float(second), slopes))
 
 
-def _quadrature(f: Elementwise, bends: Sequence[float], scale: float | None) -> _Exact:
-    def exact(m: Tensor, v: Tensor) -> Pair:
-        # Picking out elements gives data-dependent shapes, and on a GPU a synchronisation.
-        gather = m.is_cpu and not is_transformed() and is_direct(m.detach())
-        return smooth.quadrature(f, m, v, bends, scale, gather)
-
-    return exact
-
-
-def _leaky(x: Value, negative_slope: Tensor | float, approx: Approx) -> Moments:
-    return _apply(
+def _roughly_leaky(x: Value, approx: Approx, slope: Tensor | float) -> Moments:
+    return _roughly(
         x,
         approx,
-        lambda m: torch.where(m > 0, m, negative_slope * m),
-        lambda m: torch.where(m > 0, torch.ones_like(m), negative_slope),
-        lambda m, v: smooth.leaky_relu(_relu, m, v, negative_slope),
+        lambda m: torch.where(m > 0, m, slope * m),
+        lambda m: torch.where(m > 0, torch.ones_like(m), slope),
     )
 
 
 def leaky_relu(
     x: Value, negative_slope: float = 0.01, inplace: bool = False, *, approx: Approx = "exact"
 ) -> Moments:
-    return _leaky(x, negative_slope, approx)
+    if _is_rough(approx):
+        return _roughly_leaky(x, approx, negative_slope)
+    return _curve(x, Shape.LEAKY_RELU, negative_slope)
 
 
 def prelu(x: Value, weight: Tensor, *, approx: Approx = "exact") -> Moments:
-    dims = len(x.shape)
-    channels = x.shape[1] if dims > 1 else 1
+    mean, _ = pair(x)
+    dims, dtype = mean.dim(), var_dtype(mean.dtype)
+    channels = mean.shape[1] if dims > 1 else 1
     if weight.numel() not in (1, channels):
         raise ValueError(
             f"weight has {weight.numel()} slopes but the input has {channels} channels"
         )
-    return _leaky(x, widen(weight).reshape([-1] + [1] * (dims - 2) if dims > 1 else []), approx)
+    slopes = weight.to(dtype).reshape([-1] + [1] * (dims - 2) if dims > 1 else [])
+    check_like(slopes, "weight", None, mean, dtype)
+    if _is_rough(approx):
+        return _roughly_leaky(x, approx, slopes)
+    return _curve(x, Shape.LEAKY_RELU, slopes=slopes)
 
 
 def hardtanh(
@@ -104,12 +108,13 @@ def hardtanh(
 ) -> Moments:
     if not -math.inf < min_val <= max_val < math.inf:
         raise ValueError(f"need finite min_val <= max_val, got {min_val} and {max_val}")
-    return _apply(
+    if not _is_rough(approx):
+        return _curve(x, Shape.CLAMP, min_val, max_val)
+    return _roughly(
         x,
         approx,
         lambda m: m.clamp(min_val, max_val),
         lambda m: ((m > min_val) & (m < max_val)).to(m.dtype),
-        lambda m, v: smooth.clamp(_relu, m, v, min_val, max_val),
     )
 
 
@@ -118,21 +123,25 @@ def relu6(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Momen
 
 
 def hardsigmoid(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
-    return hardtanh(Moments(*pair(x)) * (1 / 6) + 0.5, 0.0, 1.0, approx=approx)
+    if _is_rough(approx):
+        return _roughly(x, approx, F.hardsigmoid, lambda m: (m.abs() < 3).to(m.dtype) / 6)
+    return _curve(x, Shape.HARDSIGMOID)
 
 
 def hardswish(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
     def slope(m: Tensor) -> Tensor:
         return torch.where(m.abs() < 3, m / 3 + 0.5, (m > 0).to(m.dtype))
 
-    return _apply(x, approx, F.hardswish, slope, _quadrature(F.hardswish, (-3.0, 3.0), None))
+    if _is_rough(approx):
+        return _roughly(x, approx, F.hardswish, slope)
+    return _curve(x, Shape.HARDSWISH)
 
 
 def gelu(x: Value, approximate: str = "none", *, approx: Approx = "exact") -> Moments:
     def f(m: Tensor) -> Tensor:
         return F.gelu(m, approximate=approximate)
 
-    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
+    if _is_rough(approx):
         return _roughly(x, approx, f, lambda m: normal_cdf(m) + m * normal_pdf(m))
     m, v = pair(x)
     mean, var = activate(m, v, Activation(GELU, EXACT, 0.0))
@@ -144,25 +153,28 @@ def silu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moment
     def slope(m: Tensor) -> Tensor:
         return torch.sigmoid(m) * (1 + m * torch.sigmoid(-m))
 
-    if activation_for(None, approx).approx in (TAYLOR, CUBATURE):
+    if _is_rough(approx):
         return _roughly(x, approx, F.silu, slope)
     return from_op(activate(*pair(x), Activation(SILU, EXACT, 0.0)))
+
+
+def _scaled_elu(x: Value, alpha: float, scale: float, approx: Approx) -> Moments:
+    def slope(m: Tensor) -> Tensor:
+        return scale * torch.where(m > 0, 1.0, alpha * m.clamp_max(0).exp())
+
+    if _is_rough(approx):
+        return _roughly(x, approx, lambda m: scale * F.elu(m, alpha), slope)
+    return _curve(x, Shape.ELU, scale * alpha, scale)
 
 
 def elu(
     x: Value, alpha: float = 1.0, inplace: bool = False, *, approx: Approx = "exact"
 ) -> Moments:
-    def f(m: Tensor) -> Tensor:
-        return F.elu(m, alpha)
-
-    def slope(m: Tensor) -> Tensor:
-        return torch.where(m > 0, 1.0, alpha * m.clamp_max(0).exp())
-
-    return _apply(x, approx, f, slope, _quadrature(f, (0.0,), None))
+    return _scaled_elu(x, alpha, 1.0, approx)
 
 
 def selu(x: Value, inplace: bool = False, *, approx: Approx = "exact") -> Moments:
-    return elu(x, 1.6732632423543772, approx=approx) * 1.0507009873554805
+    return _scaled_elu(x, _SELU_ALPHA, _SELU_SCALE, approx)
 
 
 def softplus(
@@ -171,12 +183,25 @@ def softplus(
     def f(m: Tensor) -> Tensor:
         return F.softplus(m, beta, threshold)
 
-    exact = _quadrature(f, (0.0,), 1 / abs(beta))
-    return _apply(x, approx, f, lambda m: torch.sigmoid(beta * m), exact)
+    if beta == 0:
+        raise ValueError("softplus needs a beta other than 0")
+    x = from_op(widened_pair(x))
+    if _is_rough(approx):
+        return _roughly(x, approx, f, lambda m: torch.sigmoid(beta * m))
+    if threshold >= _SMOOTH_THRESHOLD:
+        return _curve(x, Shape.SOFTPLUS, beta)
+    mean, var = pair(x)
+    bends = sorted((0.0, threshold / beta))
+    m, v = smooth.split_legendre(f, poison(widen(mean), var), var, bends)
+    return Moments(m.to(mean.dtype), v)
 
 
 def exp(x: Value, *, approx: Approx = "exact") -> Moments:
-    return _apply(x, approx, torch.exp, torch.exp, smooth.exp)
+    mean, var = widened_pair(x)
+    if _is_rough(approx):
+        return _roughly(Moments(mean, var), approx, torch.exp, torch.exp)
+    m, v = smooth.exp(poison(widen(mean), var), var)
+    return Moments(m.to(mean.dtype), v)
 
 
 def clamp(x: Moments, low: float | None, high: float | None, approx: Approx) -> Moments:

@@ -112,3 +112,15 @@ def autocast(like: Tensor, *tensors: Tensor | None) -> list:
     dtype = torch.get_autocast_dtype(like.device.type)
     castable = (torch.float32, torch.bfloat16, torch.float16)
     return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in castable else t for t in tensors]
+
+
+def autocast_widens(like: Tensor) -> bool:
+    """A GPU's autocast runs exp, powers, softmax, softplus and the norms in float32. A CPU's does
+    not."""
+    return like.dtype is not var_dtype(like.dtype) and not like.is_cpu and is_autocast(like)
+
+
+def widened_pair(x: Value) -> Pair:
+    """The input of one of those functions, as autocast would cast it."""
+    mean, var = pair(x)
+    return mean.float() if autocast_widens(mean) else mean, var

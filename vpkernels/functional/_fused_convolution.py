@@ -57,9 +57,8 @@ def fused_convolution(
     rows, inputs = math.prod(shape), weight.shape[1:].numel()
     # torch would spend a call of few rows on forming and reordering W² and |W|.
     is_few = rows <= 2 * outputs
-    if not (
-        is_few or (outputs >= _BFLOAT16_OUTPUTS and backend.takes_bfloat16(rows, inputs, mean))
-    ):
+    is_rounded = outputs >= _BFLOAT16_OUTPUTS and backend.panels_take_bfloat16(rows, inputs, mean)
+    if not ((is_few or is_rounded) and backend.suits_our_products(rows * inputs * outputs)):
         return None
     x = mean.movedim(1, -1).flatten(1, -2), var.movedim(1, -1).flatten(1, -2)
     matrix = weight.movedim(1, -1).flatten(1)

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import is_transformed
-from .._moments import Moments, widen
-from .._ops.dispatch import is_direct
-from ._checks import Value, pair
+from .._moments import Moments, from_op, widen
+from .._ops import groups as ops
+from ._checks import Value, check_like, pair, widened_pair
 
 
 def _per_channel(values: Tensor, dims: int) -> Tensor:
@@ -41,56 +40,23 @@ def batch_norm(
 
 
 class Grouping(NamedTuple):
-    """A norm over the last two axes of its input reshaped to `groups`.
+    """A norm of an input seen as (rows, groups, channels, positions), over the last two axes."""
 
-    The last axis never mixes channels with positions, so a channels-last input needs no copy.
-    """
-
-    groups: tuple[int, ...]
+    sizes: tuple[int, int, int, int]
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-
-    def _across(self, averages: Tensor) -> Tensor:
-        """Each group's average, from those along the last axis and in their shape."""
-        if self.groups[-2] == 1:
-            return averages
-        return averages.mean(-2, keepdim=True).expand(averages.shape).contiguous()
-
-    def _average(self, values: Tensor) -> Tensor:
-        return self._across(values.mean(-1, keepdim=True))
+    is_centred: bool = True
 
     def standardize(self, x: Value, is_rough: bool = False) -> Moments:
-        """The denominator is the expected one, so it includes the input's variance. The variance is
-        that of the linearisation (I − 1/n − y yᵀ/n) / σ, where y is the normalised mean.
-
-        `is_rough` leaves I / σ, at a third of the cost, for a calibration's gains to correct.
-        """
-        (mean, var), n = pair(x), self.groups[-2] * self.groups[-1]
-        m, v = widen(mean).reshape(self.groups), var.reshape(self.groups)
-        centred, noise = m - self._average(m), self._average(v)
-        in_place = is_direct(m, v, self.weight, self.bias) and not is_transformed()
-        times, plus = (Tensor.mul_, Tensor.add_) if in_place else (torch.mul, torch.add)
-        if in_place and m.is_contiguous():  # in one pass, but without a second derivative at 0
-            lengths = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
-            squares = self._across(lengths.square() / self.groups[-1])
-        else:
-            squares = self._average(centred.square())
-        scale = torch.rsqrt(torch.add(squares, noise, alpha=1 - 1 / n) + self.eps)
-        y = times(centred, scale)
-        if not is_rough:
-            weighted = y * v
-            first, second = self._average(weighted), self._average(times(weighted, y))
-            # (1 − 2/n) v + noise/n + y (2 first + y (second − 2 v)) / n
-            from_others = plus(times(plus(v * (-2 / n), second / n), y), first * (2 / n))
-            from_others = plus(times(from_others, y), noise / n)
-            v = times(plus(from_others, v, alpha=1 - 2 / n).clamp_min(0), scale.square())
-        else:
-            v = v * scale.square()
-        y, v = y.reshape(mean.shape), v.reshape(mean.shape)
-        if self.weight is not None:
-            y, v = times(y, self.weight), times(v, widen(self.weight).square())
-        return Moments((y if self.bias is None else plus(y, self.bias)).to(mean.dtype), v)
+        """`is_rough` takes the statistics as fixed, for a calibration's gains to correct."""
+        mean, var = widened_pair(x)
+        weight, bias = (None if t is None else t.to(var.dtype) for t in (self.weight, self.bias))
+        for name, values in (("weight", weight), ("bias", bias)):
+            if values is not None:
+                check_like(values, name, None, mean, var.dtype)
+        options = float(self.eps), self.is_centred, is_rough
+        return from_op(ops.norm(mean, var, weight, bias, self.sizes, *options))
 
 
 def layer_grouping(
@@ -105,7 +71,10 @@ def layer_grouping(
         raise ValueError(
             f"input has shape {shape} but normalized_shape is {tuple(normalized_shape)}"
         )
-    return Grouping((math.prod(shape[:-dims]), 1, math.prod(shape[-dims:])), weight, bias, eps)
+    for name, values in (("weight", weight), ("bias", bias)):
+        if values is not None and values.shape != shape[-dims:]:
+            raise ValueError(f"{name} must have shape {shape[-dims:]}, got {tuple(values.shape)}")
+    return Grouping((math.prod(shape[:-dims]), 1, math.prod(shape[-dims:]), 1), weight, bias, eps)
 
 
 def channel_grouping(
@@ -121,9 +90,8 @@ def channel_grouping(
     for name, values in (("weight", weight), ("bias", bias)):
         if values is not None and values.shape != (shape[1],):
             raise ValueError(f"input has {shape[1]} channels but {name} has {values.numel()}")
-    weight, bias = (None if t is None else _per_channel(t, len(shape)) for t in (weight, bias))
-    groups = shape[0], num_groups, shape[1] // num_groups, math.prod(shape[2:])
-    return Grouping(groups, weight, bias, eps)
+    sizes = shape[0], num_groups, shape[1] // num_groups, math.prod(shape[2:])
+    return Grouping(sizes, weight, bias, eps)
 
 
 def layer_norm(
@@ -158,16 +126,9 @@ def instance_norm(
 ) -> Moments:
     """Running statistics are read, never updated."""
     if use_input_stats:
-        return group_norm(x, x.shape[1], weight, bias, eps)
+        y = group_norm(x, x.shape[1], weight, bias, eps)
+        return from_op((y.mean.to(x.dtype), y.var))  # no autocast widens this norm
     return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-
-
-def _rescaled(m: Tensor, v: Tensor, dims: list[int], scale: Tensor, count: int) -> Moments:
-    """y = scale · m for a scale of 1 / √(Σ x² / count), linearised: (I − y yᵀ / count) · scale."""
-    y = m * scale
-    share = y.square() / count
-    var = v * (1 - 2 * share) + share * (share * v).sum(dims, keepdim=True)
-    return Moments(y, var.clamp_min(0) * scale.square())
 
 
 def rms_norm(
@@ -176,17 +137,15 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Moments:
-    (mean, var), dims = pair(x), list(range(-len(normalized_shape), 0))
-    m, eps = widen(mean), torch.finfo(var.dtype).eps if eps is None else eps
-    scale = torch.rsqrt((m.square() + var).mean(dims, keepdim=True) + eps)
-    y = _rescaled(m, var, dims, scale, math.prod(normalized_shape))
-    y = y if weight is None else y * weight
-    return Moments(y.mean.to(mean.dtype), y.var)
+    eps = torch.finfo(pair(x)[1].dtype).eps if eps is None else eps
+    grouping = layer_grouping(x, normalized_shape, weight, None, eps)
+    return Grouping(*grouping[:4], is_centred=False).standardize(x)
 
 
 def unit_length(x: Moments, dim: int, eps: float) -> Moments:
-    """`F.normalize`."""
+    """`F.normalize`, linearised as (I − y yᵀ) / σ, where σ is the expected length and y = m / σ."""
     m = widen(x.mean)
     scale = torch.rsqrt((m.square() + x.var).sum(dim, keepdim=True).clamp_min(eps * eps))
-    y = _rescaled(m, x.var, [dim], scale, 1)
-    return Moments(y.mean.to(x.mean.dtype), y.var)
+    share = (m * scale).square()
+    var = x.var * (1 - 2 * share) + share * (share * x.var).sum(dim, keepdim=True)
+    return Moments((m * scale).to(widened_pair(x)[0].dtype), var.clamp_min(0) * scale.square())

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.backend import is_channels_last
 from .._backends.reference.activations import poison
 from .._backends.reference.affine import Rho, bounded
 from .._backends.reference.pooling import PADDING, gather_taps, larger
-from .._moments import Moments, Pair, widen
-from .._ops.dispatch import choose, is_direct, is_left_to_the_compiler, load
+from .._moments import Moments, Pair, from_op, widen
+from .._ops.dispatch import choose, is_left_to_the_compiler
+from .._ops.layout import channels_first, prefers_channels_last
 from .._ops.max_pool import max_pool
 from .._options import TAYLOR, Approx, activation_for
 from ._affine import Sizes
@@ -73,11 +73,11 @@ def _fold_windows(
     if is_sliced and is_plain and not (fold or is_taylor):
         return _fold_slices(mean, var, axes)
     sizes = [axis[1] for axis in axes]
-    name = "reference" if fold or is_taylor or not is_direct(mean, var) else choose(mean)
-    if name != "reference" and mean.dim() == len(axes) + 2 and is_channels_last(mean):
+    is_fused = not (fold or is_taylor or is_plain)
+    if is_fused and mean.dim() == len(axes) + 2 and prefers_channels_last(mean):
         maps = [t.movedim(1, -1).flatten(1, -2) for t in (mean, var)]
-        pooled = Moments(*load(name).max_pool(maps[0], maps[1], window_table(axes, mean)))
-        return pooled.rearrange(lambda t: t.unflatten(1, sizes).movedim(-1, 1))
+        m, v = max_pool(maps[0], maps[1], window_table(axes, mean))
+        return from_op(channels_first((m.unflatten(1, sizes), v.unflatten(1, sizes))))
     leading = mean.shape[: -len(axes)]
     flat = math.prod(leading), math.prod(mean.shape[-len(axes) :])
     if is_taylor:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from .._backends.reference.activations import poison
 from .._backends.reference.softmax import leads, normalise
-from .._moments import Moments, widen
-from .._options import TAYLOR, Approx, activation_for
+from .._moments import Moments, from_op, widen
+from .._ops import groups as ops
+from .._options import EXACT, TAYLOR, Approx, activation_for
 from ._activations import sigmoid, softplus
-from ._checks import Value, pair
+from ._checks import Value, widened_pair
 
 Squash = Callable[..., Moments]
 
@@ -16,9 +17,11 @@ def softmax_through(
     x: Value, dim: int, approx: Approx, log: bool, squash: Squash | None = None
 ) -> Moments:
     """`squash` stands in for the sigmoid or softplus, the one step that adds noise of its own."""
-    mean, var = pair(x)
+    mean, var = widened_pair(x)
     if mean.numel() == 0 or mean.dim() == 0 or mean.shape[dim] == 1:
         return Moments(mean.log_softmax(dim) if log else mean.softmax(dim), var * 0)
+    if squash is None and activation_for(None, approx).approx == EXACT:
+        return from_op(ops.softmax(mean, var, dim, log))
     m, v = poison(widen(mean), var).movedim(dim, -1), var.movedim(dim, -1)
     lead = Moments(*leads(m, v, linearised=activation_for(None, approx).approx == TAYLOR))
     if log:

@@ -47,6 +47,9 @@ def test_opcheck_of_every_compiled_op(device):
             (constants(sequence), [True] * 10 + [False, True, False], upstream, None, *settings),
         ),
         (OPS.max_pool, (*x, torch.tensor([[0, 1], [2, -1]], device=device), backend)),
+        (OPS.curve, (*x, tensor(3), 0, 0.0, 0.0, backend)),
+        (OPS.norm, (*x, tensor(3), tensor(3), 4, 1, 3, 1, False, 1e-5, True, False, backend)),
+        (OPS.softmax, (*x, 1, False, backend)),
     ]
     for op, arguments in checks:
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}

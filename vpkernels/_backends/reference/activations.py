@@ -34,7 +34,7 @@ _HERMITE = (
 )
 
 
-def _relu(m: Tensor, v: Tensor) -> Pair:
+def relu(m: Tensor, v: Tensor) -> Pair:
     # Not `where`, which would take half of the time in ONNX Runtime.
     s, positive = root(v), (m > 0).to(m.dtype)
     a, mass, excess = normal_tail(m * (2 * positive - 1), s)
@@ -111,7 +111,7 @@ def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
     elif function == RELU and approx == TAYLOR:
         m, v = torch.relu(m), var * torch.where(m > 0, 1.0, torch.relu(m))
     elif function == RELU:
-        m, v = _relu(m, var)
+        m, v = relu(m, var)
     elif function == TANH:
         m, v = _sigmoid(2 * m, 4 * var, approx, probit_scale)
         m, v = 2 * m - 1, 4 * v
@@ -124,7 +124,7 @@ def activate(mean: Tensor, var: Tensor, activation: Activation) -> Pair:
             smooth.gelu if function == GELU else smooth.silu,
         )
         near = gated(torch.where(is_huge, 0.0, m), torch.where(is_huge, 1.0, var))
-        m, v = (torch.where(is_huge, a, b) for a, b in zip(_relu(m, var), near, strict=True))
+        m, v = (torch.where(is_huge, a, b) for a, b in zip(relu(m, var), near, strict=True))
     else:
         raise ValueError(f"there is no activation number {function}")
     return m.to(mean.dtype), v

@@ -19,6 +19,13 @@ def mixed(x: Any) -> Any:
     return x ^ (x >> 15)
 
 
+def hashed_uniform(size: int, key: int, device: torch.device) -> Tensor:
+    """Numbers in [0, 1), in steps of 2⁻²⁴."""
+    index = torch.arange(size, device=device)
+    bits = mixed(mixed(index & _WORD ^ key) + (index >> 32) + mixed(key) & _WORD)
+    return (bits >> 8).float() * 2**-24
+
+
 def lattice_drops(size: int, samples: int, strata: int, key: Any, p: float, device: Any) -> Tensor:
     """Masks like those of `drops`, without a loop over the samples, for a compiler.
 
@@ -27,7 +34,8 @@ def lattice_drops(size: int, samples: int, strata: int, key: Any, p: float, devi
     """
     prime = next(number for number in (2, 3, 5, 7, 11, 13, 17) if number >= strata)
     element = mixed(torch.arange(size, device=device) & _WORD ^ key)
-    group = mixed(torch.arange(-(-samples // strata), device=device) + key & _WORD)
+    # Masked first: a compiler would fold `arange + key` into an index, which on a GPU is an int32.
+    group = mixed((torch.arange(-(-samples // strata), device=device) & _WORD) + key & _WORD)
     bits = mixed(element + group[:, None] & _WORD)[:, None]
     start = (bits >> 12).float() * 2**-20
     step = (((bits & 4095) * (prime - 1) >> 12) + 1).float() / prime

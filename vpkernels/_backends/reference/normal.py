@@ -31,8 +31,10 @@ def normal_pdf(z: Tensor) -> Tensor:
     return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
-def _mills_ratio(a: Tensor) -> Tensor:
-    """Φ(−a) / φ(a) by the kernels' polynomial. Compiled, erfc takes several times as long."""
+def mills_ratio(a: Tensor) -> Tensor:
+    """Φ(−a) / φ(a) for a ≥ 0, by the kernels' polynomial. Compiled, erfc is far slower."""
+    if a.dtype == torch.float64 and not torch.onnx.is_in_onnx_export():
+        return math.sqrt(math.pi / 2) * torch.special.erfcx(a * math.sqrt(0.5))
     t, total = 1 / (1 + 0.25 * a), _MILLS[-1]
     for coefficient in _MILLS[-2::-1]:
         total = coefficient + t * total  # type: ignore[assignment]
@@ -49,6 +51,6 @@ def normal_tail(distance: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     a = torch.where(beyond, 0.0, distance) / torch.where(beyond, 1.0, std)
     density = normal_pdf(a)
     is_compiled = torch.compiler.is_compiling() and a.dtype == torch.float32
-    mass = density * _mills_ratio(a) if is_compiled else normal_cdf(-a)
+    mass = density * mills_ratio(a) if is_compiled else normal_cdf(-a)
     excess = (density - a * mass).clamp_min(0)
     return a, torch.where(beyond, 0.0, mass), torch.where(beyond, 0.0, excess)

@@ -25,10 +25,11 @@ def larger(a: Pair, b: Pair) -> Pair:
 
 
 def gather_taps(mean: Tensor, var: Tensor, windows: Tensor) -> Pair:
-    """(maps, inputs) to (maps, taps, outputs). In `windows`, (taps, outputs), −1 is padding."""
+    """(maps, inputs, *) to (maps, taps, outputs, *). In `windows`, (taps, outputs), −1 pads."""
     index = torch.where(windows < 0, mean.shape[1], windows).flatten()
-    shape = mean.shape[0], *windows.shape
-    means, variances = F.pad(widen(mean), (0, 1), value=PADDING), F.pad(var, (0, 1))
+    shape = mean.shape[0], *windows.shape, *mean.shape[2:]
+    one_more = (0, 0) * (mean.dim() - 2) + (0, 1)
+    means, variances = F.pad(widen(mean), one_more, value=PADDING), F.pad(var, one_more)
     return means.index_select(1, index).view(shape), variances.index_select(1, index).view(shape)
 
 

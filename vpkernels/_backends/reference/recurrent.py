@@ -4,7 +4,7 @@ The loop takes its affine map and activation as arguments, so a backend without 
 some cell runs this loop on its own two kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -110,20 +110,25 @@ def _gates_at_once(gates: Pair, sigmoid: Activation, act: Activate) -> list[Pair
     return list(zip(mean.chunk(4, 1), var.chunk(4, 1), strict=True))
 
 
+def gru_update(gates: Sequence[Pair], h: Pair, like: Activation, act: Activate) -> Pair:
+    """`gates` are the pre-activations of r and z, and the parts of n's from x and from h."""
+    sigmoid, tanh = Activation(SIGMOID, *like[1:]), Activation(TANH, *like[1:])
+    recalled, (z, z_var) = product(act(*gates[0], sigmoid), gates[3]), act(*gates[1], sigmoid)
+    n, n_var = act(gates[2][0] + recalled[0], gates[2][1] + recalled[1], tanh)
+    # h′ = n + z (h − n), in which n and z each appear twice and are the same value.
+    gap = h[0] - n
+    return n + z * gap, (1 - z) ** 2 * n_var + z * z * h[1] + z_var * (gap * gap + n_var + h[1])
+
+
 def _step(layer: Layer, from_x: Planes, from_h: Planes, state: State, act: Activate) -> State:
-    sigmoid, tanh, rho = layer.activation(SIGMOID), layer.activation(TANH), layer.rho
+    tanh, rho = layer.activation(TANH), layer.rho
     if layer.cell == LSTM:
         return lstm_update(_joint(from_x, from_h, rho), (state.c_mean, state.c_var), tanh, act)
     if layer.cell == GRU:
         x, h = _split(from_x, state.h_mean.shape[1], 1), _split(from_h, state.h_mean.shape[1], 1)
-        recalled = product(act(*_joint(x[0], h[0], rho), sigmoid), h[2].moments(rho))
-        z, z_var = act(*_joint(x[1], h[1], rho), sigmoid)
-        seen = x[2].moments(rho)
-        n, n_var = act(seen[0] + recalled[0], seen[1] + recalled[1], tanh)
-        # h′ = n + z (h − n), in which n and z each appear twice and are the same value.
-        gap = state.h_mean - n
-        var = (1 - z) ** 2 * n_var + z * z * state.h_var + z_var * (gap * gap + n_var + state.h_var)
-        return State(n + z * gap, var, state.c_mean, state.c_var)
+        joint = _joint(x[0], h[0], rho), _joint(x[1], h[1], rho)
+        new = gru_update((*joint, x[2].moments(rho), h[2].moments(rho)), state[:2], tanh, act)
+        return State(*new, state.c_mean, state.c_var)
     activation = tanh if layer.cell == RNN_TANH else layer.activation(RELU)
     return State(*act(*_joint(from_x, from_h, rho), activation), state.c_mean, state.c_var)
 
@@ -149,15 +154,19 @@ def run_steps(
     state: State,
     affine: Callable[..., Planes] = planes,
     act: Activate = activate,
-) -> tuple[Pair, State]:
-    """The steps whose input planes are given. The state has a row for every sequence."""
+    kept: int = 2,
+) -> tuple[Any, State]:
+    """The steps whose input planes are given. The state has a row for every sequence.
+
+    Returns the first `kept` fields of the state after each step, and the last state.
+    """
     outputs, steps = [], _split(from_x, sizes, 0)
     for part in steps[::-1] if layer.reverse else steps:
         new = _advanced(layer, part, state.first_rows(part.centre.shape[0]), affine, act)
-        outputs.append(new[:2])
+        outputs.append(new[:kept])
         state = state.with_first_rows(new)
-    means, variances = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
-    return (torch.cat(means), torch.cat(variances)), state
+    fields = zip(*(outputs[::-1] if layer.reverse else outputs), strict=True)
+    return tuple(torch.cat(field) for field in fields), state
 
 
 def run_layer(

@@ -1,4 +1,4 @@
-"""Gaussian moments of the activations beyond ReLU and sigmoid: closed forms and quadrature."""
+"""Gaussian moments of GELU, SiLU and exp, and quadrature for any other function."""
 
 import itertools
 import math
@@ -26,9 +26,11 @@ def hermite_nodes(order: int) -> Nodes:
     return _pairs(*np.polynomial.hermite_e.hermegauss(order))
 
 
-_HERMITE = hermite_nodes(6)
-_PANEL = _pairs(*np.polynomial.legendre.leggauss(16))
-_ANGLES = _pairs(*np.polynomial.legendre.leggauss(3))
+def legendre_nodes(order: int) -> Nodes:
+    return _pairs(*np.polynomial.legendre.leggauss(order))
+
+
+_HERMITE, _PANEL, _ANGLES = hermite_nodes(6), legendre_nodes(16), legendre_nodes(3)
 
 
 def gauss_hermite(f: Elementwise, m: Tensor, v: Tensor, nodes: Nodes = _HERMITE) -> Pair:
@@ -58,8 +60,9 @@ def integrated(f: Elementwise, m: Tensor, v: Tensor, nodes: int) -> Pair:
 
 
 def split_legendre(f: Elementwise, m: Tensor, v: Tensor, bends: Sequence[float]) -> Pair:
-    """Gauss–Legendre on each side of the points where f bends. Needs v > 0."""
-    s, base = v.sqrt(), f(m)
+    """Gauss–Legendre on each side of the points where f bends or jumps, which are sorted."""
+    probed = torch.maximum(v, _least_variance(m))
+    s, base = probed.sqrt(), f(m)
     reach = torch.full_like(m, _REACH)
     edges = [-reach, *[((bend - m) / s).clamp(-_REACH, _REACH) for bend in bends], reach]
     total = first = second = torch.zeros_like(m)
@@ -71,31 +74,8 @@ def split_legendre(f: Elementwise, m: Tensor, v: Tensor, bends: Sequence[float])
             deviation = f(torch.addcmul(m, s, z)) - base
             total, first = total + mass, torch.addcmul(first, mass, deviation)
             second = torch.addcmul(second, mass * deviation, deviation)
-    first = first / total
-    return base + first, (second / total - first * first).clamp_min(0)
-
-
-def quadrature(
-    f: Elementwise, m: Tensor, v: Tensor, bends: Sequence[float], scale: float | None, gather: bool
-) -> Pair:
-    """Moments of an f that is nearly linear away from `bends`.
-
-    Six Hermite points are enough where std < `scale`, the width of a smooth bend, or where no kink
-    (scale None) is within reach. `gather` runs the costlier rule on the other elements only.
-    """
-    probed = torch.maximum(v, _least_variance(m))
-    mean, var = gauss_hermite(f, m, probed)
-    if scale is not None:
-        hard = probed >= scale * scale
-    else:
-        hard = torch.stack([(m - bend).square() < _REACH**2 * probed for bend in bends]).any(0)
-    if gather:
-        mean[hard], var[hard] = split_legendre(f, m[hard], probed[hard], bends)
-    else:
-        split = split_legendre(f, m, probed, bends)
-        mean, var = torch.where(hard, split[0], mean), torch.where(hard, split[1], var)
-    share = v / probed
-    return torch.lerp(f(m), mean, share), var * share
+    first, share = first / total, v / probed
+    return base + share * first, share * (second / total - first * first).clamp_min(0)
 
 
 def gelu(m: Tensor, v: Tensor) -> Pair:
@@ -124,22 +104,31 @@ def gelu(m: Tensor, v: Tensor) -> Pair:
     return m * cdf + shift, var.clamp_min(0)
 
 
-def silu(m: Tensor, v: Tensor) -> Pair:
-    """x σ(x): Gauss–Hermite below s = 1, and from there Stein's lemma on the mixtures for σ and σ².
+def unmirrored(
+    f: Elementwise, m: Tensor, v: Tensor, mean: Tensor, second: Tensor, slope: Tensor
+) -> Pair:
+    """The moments of an f with f(x) = x + f(−x). At −|m| nothing cancels against m².
 
-    It is worked out at −|m|, where nothing cancels against m², since f(x) = x + f(−x).
+    From s = 1 on they come from E f, E f² and E f′ at −|m|, and below that from Gauss–Hermite.
     """
     is_right = m > 0
-    left, rise = torch.where(is_right, -m, m), torch.relu(m)
+    near = torch.where(is_right, -m, m).clamp_min(-60)
 
-    def mirrored(x: Tensor) -> Tensor:  # less m, at m − (x − left) where m > 0
-        return x * torch.sigmoid(x) - torch.where(is_right, x - near, 0)
+    def mirrored(x: Tensor) -> Tensor:  # less m, at m − (x − near) where m > 0
+        return f(x) - torch.where(is_right, x - near, 0)
 
     # Differences drown in rounding below this variance; the result there is proportional to it.
-    near, probed = left.clamp_min(-60), v.clamp(torch.finfo(m.dtype).eps ** 0.58, 1)
-    mean, var = gauss_hermite(mirrored, near, probed)
+    probed = v.clamp(torch.finfo(m.dtype).eps ** 0.58, 1)
+    narrow_mean, narrow_var = gauss_hermite(mirrored, near, probed)
     share = v.clamp_max(1) / probed
-    narrow = torch.lerp(mirrored(near), mean, share), var * share
+    var = (second - mean * mean + torch.where(is_right, v * (1 - 2 * slope), 0)).clamp_min(0)
+    mean = torch.where(v >= 1, mean, torch.lerp(mirrored(near), narrow_mean, share))
+    return torch.relu(m) + mean, torch.where(v >= 1, var, narrow_var * share)
+
+
+def silu(m: Tensor, v: Tensor) -> Pair:
+    """x σ(x), by Stein's lemma on the mixtures for σ and σ²."""
+    left = torch.where(m > 0, -m, m)
     mean = slope = second = torch.zeros_like(v)
     for in_mean, in_square, centre, width in MIXTURE:
         k = torch.rsqrt(width + v)
@@ -149,37 +138,9 @@ def silu(m: Tensor, v: Tensor) -> Pair:
         mean = mean + in_mean * (left * cdf + v * density)
         slope = slope + in_mean * (cdf + left * density - bend)
         second = second + in_square * (left * (left * cdf + 2 * v * density) + v * (cdf - bend))
-    var = (second - mean * mean + torch.where(is_right, v * (1 - 2 * slope), 0)).clamp_min(0)
-    return rise + torch.where(v >= 1, mean, narrow[0]), torch.where(v >= 1, var, narrow[1])
+    return unmirrored(lambda x: x * torch.sigmoid(x), m, v, mean, second, slope)
 
 
 def exp(m: Tensor, v: Tensor) -> Pair:
     mean = torch.exp(m + v / 2)
     return mean, torch.exp(2 * (m + v)) * -torch.expm1(-v)
-
-
-def leaky_relu(
-    relu: Callable[[Tensor, Tensor], Pair], m: Tensor, v: Tensor, slope: Tensor | float
-) -> Pair:
-    """relu(x) − slope · relu(−x). One of the two is always 0, which gives their covariance."""
-    (up, up_var), (down, down_var) = relu(m, v), relu(-m, v)
-    var = up_var + slope * slope * down_var + 2 * slope * up * down
-    return up - slope * down, var.clamp_min(0)
-
-
-def clamp(
-    relu: Callable[[Tensor, Tensor], Pair], m: Tensor, v: Tensor, low: float, high: float
-) -> Pair:
-    """low + relu(x − low) − relu(x − high), mirrored so that the second term is the small one."""
-    width, upper_half = high - low, m > (low + high) / 2
-    inside = torch.where(upper_half, high - m, m - low)
-    (near, near_var), (far, far_var) = relu(inside, v), relu(inside - width, v)
-    mean, var = near - far, near_var - far_var - 2 * far * (far + width - near)
-    # Where the std dwarfs the interval those differences lose their digits, and f is nearly a step.
-    step = v > 100 * width * width
-    scale = torch.rsqrt(torch.where(step, v, 1.0))
-    t = (inside - width / 2) * scale
-    high_share = normal_cdf(t)
-    step_var = width**2 * (high_share * (1 - high_share) - normal_pdf(t) * width * scale / 6)
-    mean, var = torch.where(step, width * high_share, mean), torch.where(step, step_var, var)
-    return torch.where(upper_half, high - mean, low + mean), var.clamp_min(0)

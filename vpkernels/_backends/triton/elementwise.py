@@ -1,11 +1,11 @@
-"""Activations, max pooling, a calibration's terms and dropout. In every kernel the grid is flat,
+"""Activations, a calibration's terms and dropout. In every kernel the grid is flat,
 offsets are 64-bit, arguments are named as the problem's fields, and an absent tensor is None."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .moments import larger, pull_back, respond
+from .moments import pull_back, respond
 
 
 @triton.jit
@@ -46,38 +46,6 @@ def activation(
         m, v = pull_back(r, (load(grad_mean, at, inside), load(grad_var, at, inside)))
     tl.store(out_mean + at, m, inside)
     tl.store(out_var + at, v, inside)
-
-
-@triton.jit(do_not_specialize=["maps", "inputs", "outputs", "taps"])
-def max_pool(
-    windows: tensor,
-    mean: tensor,
-    var: tensor,
-    out_mean: tensor,
-    out_var: tensor,
-    maps: tensor,
-    inputs: tensor,
-    outputs: tensor,
-    channels: tensor,
-    taps: tensor,
-    BLOCK: constexpr,
-) -> None:
-    at = block(tl.program_id(0), BLOCK)
-    window = at // channels
-    inside, start = window // outputs < maps, window // outputs * inputs
-    windows += window % outputs
-    best, best_var = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
-    for tap in range(taps):
-        position = tl.load(windows, inside, -1)
-        windows += outputs
-        source = (start + position) * channels + at % channels
-        m = tl.where(position < 0, -1e38, load(mean, source, position >= 0))
-        v = load(var, source, position >= 0)
-        v = tl.where(v < 0, float("nan"), v)
-        both = larger(best, best_var, m, v)
-        best, best_var = tl.where(tap > 0, both[0], m), tl.where(tap > 0, both[1], v)
-    tl.store(out_mean + at, best, inside)
-    tl.store(out_var + at, best_var, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "inputs", "outputs"])

@@ -1,6 +1,7 @@
 """The Triton routes: grids, tile sizes and launches."""
 
 import itertools
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,19 @@ from ..._compat import allows_tf32
 from ..._options import GRU, NO_ACTIVATION, Activation
 from .. import problems, vendor
 from ..backend import Route
-from ..native import GpuBackend, is_fusable, ranked
+from ..native import GpuBackend, is_fusable, ranked, summed_over_taps
 from ..problems import AffineBackwardProblem, AffineProblem, Problem, StagedProblem, products
-from . import affine, affine_backward, elementwise, recurrent
+from . import (
+    affine,
+    affine_backward,
+    curves,
+    elementwise,
+    norm,
+    pooling,
+    recurrent,
+    recurrent_backward,
+    softmax,
+)
 
 _BLOCK = 512
 _GEMV_ROWS, _SPLIT_ROWS = 4, 64
@@ -92,8 +103,14 @@ class TritonBackend(GpuBackend):
             return ({"fused": self._steps} if is_fusable(p) else {}) | {"stepwise": self.stepwise}
         elementwise_routes: dict[type, Route] = {
             problems.ActivationProblem: self._activation,
-            problems.LstmBackwardProblem: self._lstm_backward,
-            problems.MaxPoolProblem: self._max_pool,
+            problems.CellBackwardProblem: self._cell_backward,
+            problems.CurveProblem: self._curve,
+            problems.NormProblem: self._norm,
+            problems.SoftmaxProblem: self._softmax,
+            problems.MaxPoolProblem: partial(self._pool, pooling.max_pool),
+            problems.MaxPoolBackwardProblem: partial(
+                summed_over_taps, partial(self._pool, pooling.max_pool_backward)
+            ),
             problems.DropoutProblem: self._dropout,
             problems.ChannelsProblem: self._channels,
         }
@@ -103,9 +120,26 @@ class TritonBackend(GpuBackend):
         programs = _blocks(p.size, _BLOCK)
         self._run(elementwise.activation, programs, p, BLOCK=_BLOCK, **_named(p.activation))
 
-    def _max_pool(self, p: problems.MaxPoolProblem) -> None:
-        programs = _blocks(p.maps * p.outputs * p.channels, 256)
-        self._run(elementwise.max_pool, programs, p, BLOCK=256)
+    def _curve(self, p: problems.CurveProblem) -> None:
+        options = {"SHAPE": p.curve.shape, "BLOCK": 256, **p.curve._asdict()}
+        self._run(curves.curve, _blocks(p.size, 256), p, **options)
+
+    def _over_groups(self, kernel: Any, p: Problem, elements: int, **options: Any) -> None:
+        """A tile of so many elements holds as many groups as their size leaves room for."""
+        if size := p.channels * p.positions:
+            block = 8 if size <= 16 else 64 if size <= 128 else elements
+            tile = {"LAST": p.is_channels_last, "TILE": elements // block, "BLOCK": block}
+            self._run(kernel, _blocks(p.rows * p.groups, tile["TILE"]), p, **tile, **options)
+
+    def _norm(self, p: problems.NormProblem) -> None:
+        share = 0.0 if p.is_rough else 1 / max(p.channels * p.positions, 1)
+        self._over_groups(norm.norm, p, 512, centring=float(p.is_centred), ks=share)
+
+    def _softmax(self, p: problems.SoftmaxProblem) -> None:
+        self._over_groups(softmax.softmax, p, 256, IS_LOG=p.is_log)
+
+    def _pool(self, kernel: Any, p: Problem) -> None:
+        self._run(kernel, _blocks(p.maps * p.outputs * p.channels, 256), p, BLOCK=256)
 
     def _channels(self, p: problems.ChannelsProblem) -> None:
         tile = {"DIRECTIONS": problems.DIRECTIONS, "BLOCK": 32, "DEPTH": 8}
@@ -115,9 +149,10 @@ class TritonBackend(GpuBackend):
         options = {"BLOCK": _BLOCK, "scale": 1 / (1 - p.p), "share": p.p * p.strata}
         self._run(elementwise.dropout, _blocks(p.size, _BLOCK), p, **options)
 
-    def _lstm_backward(self, p: problems.LstmBackwardProblem) -> None:
+    def _cell_backward(self, p: problems.CellBackwardProblem) -> None:
         programs = _blocks(p.rows * p.hidden, 128)
-        self._run(recurrent.lstm_backward, programs, p, BLOCK=128, **_named(p.gate))
+        options = {"CELL": p.cell, "BLOCK": 128, **_named(p.gate)}
+        self._run(recurrent_backward.cell_backward, programs, p, **options)
 
     def _tiled(self, kernel: Any, tiling: Tiling, p: AffineProblem, parts: int = 1) -> None:
         """By position, since this is every small call's path."""

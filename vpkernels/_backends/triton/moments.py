@@ -40,7 +40,7 @@ def pull_back(r: tl.tuple, grad: tl.tuple) -> tuple:
 
 
 @triton.jit
-def _relu_exact(m: tensor, v: tensor) -> tuple:
+def relu_exact(m: tensor, v: tensor) -> tuple:
     s = tl.sqrt(v)
     a, density, mass = normal_tail(tl.abs(m), s)
     excess = density - a * mass
@@ -60,6 +60,22 @@ def larger(a: tensor, a_var: tensor, b: tensor, b_var: tensor) -> tuple:
     blend = tl.where(first, a_var, b_var) * (1 - mass) + tl.where(first, b_var, a_var) * mass
     var = at_least_zero(blend - total * excess * (distance + excess))
     return tl.where(first, a, b) + s * excess, var
+
+
+@triton.jit
+def larger_backward(a: tl.tuple, b: tl.tuple, grad: tl.tuple) -> tuple:
+    """The gradients by a's moments and by b's, given those by the larger one's."""
+    s, first = tl.sqrt(a[1] + b[1]), a[0] > b[0]
+    distance, density, mass = normal_tail(tl.abs(a[0] - b[0]), s)
+    excess, inverse = density - distance * mass, tl.where(s == 0, 0.0, 1 / s)
+    share = tl.where(first, a[1], b[1]) * inverse * inverse  # the leader's
+    var_m = tl.where(first, 2.0, -2.0) * s * (share * density - excess * (1 - mass))  # by a's mean
+    either = 0.5 * grad[0] * density * inverse - grad[1] * density * (distance * share + excess)
+    a_wins, b_wins = tl.where(first, 1 - mass, mass), tl.where(first, mass, 1 - mass)
+    return (
+        (grad[0] * a_wins + grad[1] * var_m, either + grad[1] * a_wins),
+        (grad[0] * b_wins - grad[1] * var_m, either + grad[1] * b_wins),
+    )
 
 
 @triton.jit
@@ -201,5 +217,5 @@ def respond(m: tensor, v: tensor, c: tensor, FUNCTION: constexpr, APPROX: conste
     elif APPROX == TAYLOR:
         r = _relu_taylor(tl.where(v >= 0, m, float("nan")), v)
     else:
-        r = _relu_exact(m, v)
+        r = relu_exact(m, v)
     return r

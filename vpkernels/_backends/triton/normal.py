@@ -16,14 +16,25 @@ def at_least_zero(x: tensor) -> tensor:
 
 
 @triton.jit
+def exponential_less_one(x: tensor) -> tensor:
+    """For x below ¼."""
+    series = 1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))
+    return tl.where(x > -0.25, x + x * x * (0.5 + x * series), tl.exp(x) - 1)
+
+
+@triton.jit
+def mills_ratio(a: tensor) -> tensor:
+    t = 4 / (4 + a)  # from bench/studies/fit_normal_tail.py
+    high = -0.0140241495 + t * (0.230815538 + t * (0.0925580864 - 0.069323769 * t))
+    return t * (0.249647 + t * (0.255323155 + t * (0.20172369 + t * (0.306594105 + t * high))))
+
+
+@triton.jit
 def normal_tail(distance: tensor, scale: tensor) -> tuple:
     beyond = distance >= 12 * scale
     a = tl.where(beyond, 12.0, distance / scale)
     density = tl.where(beyond, 0.0, tl.exp(-0.5 * a * a - 0.918938533))
-    t = 4 / (4 + a)  # Mills' ratio, from bench/studies/fit_normal_tail.py
-    high = -0.0140241495 + t * (0.230815538 + t * (0.0925580864 - 0.069323769 * t))
-    ratio = t * (0.249647 + t * (0.255323155 + t * (0.20172369 + t * (0.306594105 + t * high))))
-    return a, density, density * ratio
+    return a, density, density * mills_ratio(a)
 
 
 @triton.jit

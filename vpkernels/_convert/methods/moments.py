@@ -136,11 +136,7 @@ class MomentMethod(Method):
         return self.fresh(a * b, lambda: (2 if a is b else 1) * a.var * b.var)
 
     def softmax(self, x: Uncertain, dim: int, log: bool) -> Uncertain:
-        def squash(lead: Moments, approx: Any) -> Moments:
-            formula = vf.softplus if log else vf.sigmoid
-            return self.activate(lambda y: formula(y, approx=approx), lead)
-
-        return self.close(softmax_through(self.open(x), dim, self.context.approx(), log, squash))
+        return self.close(softmax_through(self.open(x), dim, self.context.approx(), log))
 
     def custom(self, formula: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_leaves(self.open, (args, kwargs))

@@ -8,6 +8,7 @@ from ... import functional as vf
 from ... import nn as layers
 from ..._moments import Moments, var_dtype
 from ...functional._activations import clamp
+from ...functional._checks import autocast_widens
 from ..core.method import Method, NoRule
 from ..core.structure import leaves
 from ..core.value import Role, Uncertain
@@ -87,7 +88,7 @@ def _softmax(name: str, log: bool) -> None:
         dim = options.get("axis", dim)
         if dim is None:  # torch's own choice
             dim = 0 if len(input.shape) in (0, 1, 3) else 1
-        out: Any = method.softmax(input, dim, log)
+        out: Any = method.softmax(input.float() if autocast_widens(input.like) else input, dim, log)
         out.role = None if log else Role.WEIGHTS
         for dtype in (*rest, options.get("dtype")):
             out = out.to(dtype) if isinstance(dtype, torch.dtype) else out

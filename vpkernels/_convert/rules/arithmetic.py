@@ -10,6 +10,7 @@ from ... import functional as vf
 from ..._compat import is_eager
 from ..._moments import Moments
 from ...functional._arithmetic import add_scaled, power, summed
+from ...functional._checks import autocast_widens
 from ..core.method import Method, NoRule
 from ..core.value import Role, Uncertain, like_of
 from .masks import as_number
@@ -89,6 +90,7 @@ def _pow(method: Method, input: Any, exponent: Any) -> Uncertain:
     if not isinstance(exponent, int | float) or (exponent > 2 and exponent == int(exponent)):
         raise NoRule("with an exponent that is a tensor, or an integer above 2")
     if exponent == 2:
+        input = input.float() if autocast_widens(input.like) else input
         return method.product(input, input, None)
 
     def formula(x: Moments) -> Moments:

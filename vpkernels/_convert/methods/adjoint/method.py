@@ -16,6 +16,7 @@ from ...._backends.reference.pooling import fold_taps, gather_taps
 from ...._moments import Moments, Pair, widen, zero_var
 from ...._ops.dispatch import backend
 from ....functional._checks import pair
+from ....functional._softmax import softmax_through
 from ....nn._stack import Packed, Result, Stack
 from ...core.aliases import shares_memory
 from ...core.method import Call, Layer, OnMoments, Request
@@ -167,6 +168,10 @@ class Adjoint(MomentMethod):
         leftover = torch.addcmul(var, widen(slope).square(), x.var.detach(), value=-1).clamp_min_(0)
         return self.fresh(Moments(mean, var), lambda: leftover)
 
+    def linearised(self, formula: OnMoments, axis: int | None, *operands: Any) -> Uncertain:
+        with backend("reference"):  # the fused ops' backward cannot be batched
+            return super().linearised(formula, axis, *operands)
+
     def maximum(self, pool: OnMoments, x: Uncertain) -> Uncertain:
         return self.close(pool(self.open(x), self._fold, self.context.approx()))
 
@@ -218,7 +223,12 @@ class Adjoint(MomentMethod):
             mean = squash(logits.mean, dim)
             out = self.close(Moments(mean, logits.var * (1 if log else widen(mean).square())))
         else:
-            out = super().softmax(x, dim, log)
+            formula, approx = vf.softplus if log else vf.sigmoid, self.context.approx()
+
+            def squash_lead(lead: Moments, approx: Any) -> Moments:
+                return self.activate(lambda y: formula(y, approx=approx), lead)
+
+            out = self.close(softmax_through(logits, dim, approx, log, squash_lead))
         if self.context.approx() == "exact" and logits.mean.dim() > 1:
             out.payload(self).softmax = Softmax(logits, dim % logits.mean.dim(), squash)
         return out
