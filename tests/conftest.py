@@ -10,9 +10,11 @@ import torch
 
 import vpkernels as vp
 from vpkernels._backends import native
+from vpkernels._backends.processor import Maker, Processor
 from vpkernels._ops import dispatch
 
 pytest.register_assert_rewrite("truth")
+AMD = Processor(Maker.AMD)  # on which every route of our own is taken
 
 
 def pytest_addoption(parser):
@@ -102,7 +104,7 @@ def device(request, monkeypatch):
     """Forces one backend, and for `cpu` one instruction set. Gives the device that it runs on."""
     name, _, instruction_set = request.param.partition("-")
     if instruction_set:
-        kernels = native.CpuBackend(native.extension.instruction_sets[instruction_set])
+        kernels = native.CpuBackend(native.extension.instruction_sets[instruction_set], AMD)
         monkeypatch.setitem(dispatch.loaded, "cpu", kernels)
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)  # the kernels share out their work

@@ -4,13 +4,15 @@ import contextlib
 import functools
 import random
 import threading
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ._compat import arguments_of
+from ._compat import arguments_of, is_capturing_on, named_arguments
+from ._hashed_draws import hashed_draw
 
 global_lock = threading.RLock()
 
@@ -74,7 +76,7 @@ def is_draw(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether one of torch's ops draws. Attention and recurrent kernels do only with dropout."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    given = {**arguments_of(op), **dict(zip(arguments_of(op), args, strict=False)), **kwargs}
+    given = named_arguments(op, args, kwargs)
     switches = "dropout_p", "dropout", "train", "training"
     return all(given.get(name) not in (0, False) for name in switches)
 
@@ -95,6 +97,13 @@ def _taking_a_generator(op: Any) -> Any:
     return next((other for other in overloads if arguments_of(other).keys() == wanted), None)
 
 
+def _canonical(device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return torch.device("cpu")
+    index = torch.get_device_module(device).current_device() if device.index is None else None
+    return device if index is None else torch.device(device.type, index)
+
+
 class Generators:
     """A private generator for each device, and a way to make torch's ops draw from them."""
 
@@ -105,8 +114,12 @@ class Generators:
         self._seed, self._by_device = seed, dict[torch.device, torch.Generator]()
 
     def on(self, device: torch.device) -> torch.Generator:
+        """One device has one generator however it is named, and no two share a seed."""
+        device = _canonical(device)
         if device not in self._by_device:
-            self._by_device[device] = torch.Generator(device).manual_seed(self._seed)
+            offset = 0 if device.type == "cpu" else zlib.crc32(str(device).encode()) << 32
+            seed = (self._seed + offset) % 2**64
+            self._by_device[device] = torch.Generator(device).manual_seed(seed)
         return self._by_device[device]
 
     def key(self) -> int:
@@ -121,12 +134,21 @@ class Generators:
         own, bare_args, bare_kwargs = explicit_generator(args, kwargs)
         if own is not None:
             return op(*args, **kwargs)
+        if op is torch.ops.aten.native_dropout.default:
+            return self._dropout(*args[:2])
         devices = [x.device for x in args if isinstance(x, torch.Tensor)]
         device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
+        if is_capturing_on(device):  # which forbids making a generator, or seeding one
+            return hashed_draw(op, bare_args, bare_kwargs, self.key())
         if (overload := _taking_a_generator(op)) and device.type in ("cpu", "cuda"):
             return overload(*bare_args, **bare_kwargs, generator=self.on(device))
         with seeded(self.key(), only_torch=True):
             return op(*args, **kwargs)
+
+    def _dropout(self, x: torch.Tensor, p: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """A GPU's dropout, which takes no generator, spelled out."""
+        is_kept = self.run(torch.ops.aten.bernoulli_.float, (torch.empty_like(x), 1 - p), {})
+        return x * is_kept * (1 / (1 - p) if p < 1 else 0.0), is_kept.bool()
 
 
 def next_key(generators: Generators | None) -> int:

@@ -7,6 +7,7 @@ import simulated_device
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 from truth import Forward, assert_near, convert
 
 import vpkernels as vp
@@ -129,3 +130,43 @@ def test_timing_waits_for_the_device_that_holds_the_result(accelerator):
     simulated_device.waits.clear()
     seconds_once(lambda: vp.Moments(x, x))
     assert simulated_device.waits == ["synchronize sim:0"]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"x": x}, lambda x: [x], lambda x: ((x, 1), None)])
+def test_a_checked_model_never_waits_for_an_argument_in_a_container(accelerator, wrap):
+    if accelerator != "sim":
+        pytest.skip("only the simulated device counts them")
+    net = Forward(lambda s, x: s.net(tree_leaves(x)[0]), net=classifier().to("sim"))
+    model, x = vp.convert(net), wrap(torch.randn(16, 2, 8).to("sim"))
+    assert waits_in(lambda: model(x)) == 0
+
+
+@pytest.mark.filterwarnings("ignore:calibrate was cut short")
+def test_auto_and_both_fits_need_no_float64_on_the_accelerator(accelerator, monkeypatch):
+    monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 4)
+    monkeypatch.setattr("vpkernels._evaluate.fit_sites._ITERATIONS", 2)
+    layers = nn.Dropout(0.1), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)
+    net, batches = nn.Sequential(*layers).to(accelerator), [torch.randn(40, 8).to(accelerator)]
+    model = vp.auto(net, batches, tolerance=0.9, methods=["forward"], progress=False, seed=0)
+    assert model(batches[0]).var.device.type == accelerator and model.report.chosen
+    for per in ("site", "channel"):
+        report = vp.calibrate(convert(net), batches, per=per, samples=16, progress=False)
+        assert report.after.error() <= report.before.error()
+
+
+class CudnnLikeDropout(torch.overrides.TorchFunctionMode):
+    """Fails where cuDNN would draw from a state of its own."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.rnn_tanh:
+            assert not (args[5] and args[6]), "cuDNN would draw from its own state"
+        return func(*args, **kwargs or {})
+
+
+def test_the_dropout_between_recurrent_layers_is_never_left_to_cudnn(accelerator):
+    net = Forward(lambda s, x: s.rnn(x)[0], rnn=nn.RNN(3, 4, 2, dropout=0.3)).to(accelerator)
+    x = torch.randn(3, 2, 3).to(accelerator)
+    with CudnnLikeDropout():
+        first, second = (vp.monte_carlo(net, x, samples=4, seed=1) for _ in range(2))
+        assert convert(net)(x).var.all()
+    assert torch.equal(first.var, second.var) and first.var.any()

@@ -1,7 +1,8 @@
 """An accelerator named "sim" whose memory is the host's. Unlike fake tensors it has values.
 
 As CUDA does, it refuses to mix with host tensors, runs backward on another thread and has its own
-generator. It counts the transfers that would make the host wait. It cannot be uninstalled.
+generator. Like Apple's MPS it has no float64. It counts the transfers that would make the host
+wait. It cannot be uninstalled.
 """
 
 import torch
@@ -81,6 +82,8 @@ def _run(func, *args, **kwargs):
         torch.set_rng_state(host_state)
     if not stays:
         return result
+    if any(getattr(t, "dtype", None) == torch.float64 for t in tree_leaves(result)):
+        raise TypeError(f"{func} makes a float64 tensor on a device that has none")
     result = tree_map(lambda t: OnDevice(t) if isinstance(t, torch.Tensor) else t, result)
     return return_and_correct_aliasing(func, args, kwargs, result) if tensors else result
 

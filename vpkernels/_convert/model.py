@@ -23,7 +23,7 @@ from .core.method import Request
 from .core.options import Options
 from .estimator import Estimate, Estimator
 from .methods.table import method_entry
-from .noise.cache import shapes_of, tensors_in
+from .noise.cache import all_tensors_in, shapes_of
 from .noise.selection import muted_paths
 from .reference import Inputs
 from .rho_table import RhoTable
@@ -97,7 +97,7 @@ class Converted(Switchable):
         """Tells the model that `vp.auto` measured from one with other weights or noise rates."""
         net = self._estimator.net
         tensors = [t.detach() for t in (*net.parameters(), *net.buffers()) if has_values(t)]
-        return traits_of(net), [t.double().sum().item() for t in tensors]
+        return traits_of(net), [t.cpu().double().sum().item() for t in tensors]
 
     # Following the user's model
 
@@ -226,7 +226,7 @@ class Converted(Switchable):
         self._refresh()
         check, key = self._current_check(), shapes_of(inputs, target)
         if check.is_due(key) and is_eager():
-            tensors = tensors_in(inputs)
+            tensors = all_tensors_in(inputs)
             if all(map(has_values, tensors)) and not check.is_repeated(key, tensors):
                 check.check(self._trial(target, inputs), key)
         while check.unsaid:

@@ -23,7 +23,7 @@ from .._compat import (
     written_arguments,
 )
 from .._moments import Moments
-from .._seeding import Generators
+from .._seeding import Generators, accelerator_in_use
 from ..functional._checks import pair
 from .copying.gaussians import gaussian_parameters
 from .copying.guard import WriteGuard
@@ -40,6 +40,7 @@ DROPOUT_FUNCTIONS = {
     *(getattr(torch, name + end) for name in _DROPOUT_NAMES.split() for end in ("", "_")),
 }
 _RATE_POSITIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
+_RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 
 
 class Recipe(NamedTuple):
@@ -79,6 +80,25 @@ def with_dropout(is_on: bool, func: Any, args: tuple, kwargs: dict[str, Any]) ->
     if len(args) > at:
         return (*args[:at], value, *args[at + 1 :]), kwargs
     return args, {**kwargs, name: value}
+
+
+def layer_by_layer(kernel: Callable[..., tuple], x: Tensor, *args: Any) -> tuple:
+    """One of torch's recurrent kernels, with the dropout between its layers as `F.dropout`.
+
+    cuDNN draws that dropout from a state of its own, which no generator of ours can stand in for.
+    """
+    is_packed = not isinstance(args[2], bool)
+    state, weights, has_biases, layers, p, is_training, *rest = args[is_packed:]
+    if not (p and is_training and layers > 1):
+        return kernel(x, *args)
+    each, directions, last = len(weights) // layers, 1 + rest[0], []
+    for layer in range(layers):
+        rows = slice(layer * directions, (layer + 1) * directions)
+        first = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
+        options = weights[layer * each : (layer + 1) * each], has_biases, 1, 0.0, True, *rest
+        x, *final = kernel(F.dropout(x, p) if layer else x, *args[:is_packed], first, *options)
+        last.append(final)
+    return x, *[torch.cat(parts) for parts in zip(*last, strict=True)]
 
 
 class Reference:
@@ -156,6 +176,8 @@ class Reference:
     def call_function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (is_on := self.recipe.dropout.get(self.callers[-1])) is not None:
             args, kwargs = with_dropout(is_on, func, args, kwargs)
+        if func in _RECURRENT and not args[0].is_cpu:
+            return layer_by_layer(func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def _guarded(self, op: Any, args: tuple, kwargs: dict[str, Any], run: Any = None) -> Any:
@@ -178,7 +200,8 @@ class Reference:
         return deep_copy(inputs, replace, self.copy.twins)
 
     def call_model(self, inputs: Inputs) -> Any:
-        with FunctionHook(self.call_function) if self.recipe.dropout else contextlib.nullcontext():
+        is_watched = self.recipe.dropout or accelerator_in_use() is not None
+        with FunctionHook(self.call_function) if is_watched else contextlib.nullcontext():
             return self.copy(*inputs[0], **inputs[1])
 
     def run(self, call: Callable[[], Any], run_op: Handler | None = None) -> Any:

@@ -19,7 +19,7 @@ from .._seeding import Generators
 from .accuracy import Agreement, Halves, enough_samples, row_errors, worst
 from .core.errors import Refusal
 from .core.options import Options
-from .noise.cache import all_tensors_in, form_of, tensors_in
+from .noise.cache import all_tensors_in, form_of
 from .reference import Inputs
 from .verdict import Verdict
 
@@ -104,14 +104,14 @@ class SpotCheck:
         if self.is_stale and self.changes & (self.changes - 1) == 0:
             self.tallies, self.settled, self.latest, self.is_stale = {}, set(), (), False
 
-    def is_due(self, key: tuple | None) -> bool:
+    def is_due(self, key: tuple) -> bool:
         """Whether `check` may have anything to do for a call with this kind and these shapes."""
         return self.options.check and not (self.is_at_rest() and key in self.settled)
 
     def is_at_rest(self) -> bool:
         return not self.changes and versions_of(self.weights) == self.versions
 
-    def is_repeated(self, key: tuple | None, tensors: list[Tensor]) -> bool:
+    def is_repeated(self, key: tuple, tensors: list[Tensor]) -> bool:
         """Whether the call is the last one again, as in a warm-up, and so can add no evidence."""
         latest = self.latest
         return latest[:1] == (key,) and self.is_at_rest() and all(map(_equal, latest[1], tensors))
@@ -120,7 +120,7 @@ class SpotCheck:
         return not self.options.check or repr((kind, form)) in self.tallies
 
     @torch.no_grad()
-    def check(self, trial: Trial, key: tuple | None) -> None:
+    def check(self, trial: Trial, key: tuple) -> None:
         """Adds this call to the evidence, unless that is complete, and updates `running`."""
         with self.lock:
             self._follow_weights()
@@ -130,10 +130,10 @@ class SpotCheck:
             if not (tally.is_settled or rows <= tally.rows):
                 self._judge(trial, tally, rows)
                 tallies += [tally] * (not any(tally is known for known in tallies))
-            if tally.is_settled and key is not None:
+            if tally.is_settled:
                 self.settled.add(key)
-            elif key is not None:
-                self.latest = key, [tensor.clone() for tensor in tensors_in(trial.inputs)]
+            else:
+                self.latest = key, [tensor.clone() for tensor in all_tensors_in(trial.inputs)]
 
     def _failures(self, settled_only: bool = False) -> list[Verdict]:
         tallies = itertools.chain(*self.tallies.values())

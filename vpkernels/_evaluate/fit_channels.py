@@ -43,7 +43,7 @@ class _Fitter:
             list(adapter.fit().rhos),
         )
         self.logits = torch.full(
-            (len(self.rho_sites),), math.log(_FIRST_RHO), dtype=torch.float64, device="cpu"
+            (len(self.rho_sites),), math.log(_FIRST_RHO), dtype=torch.float32, device="cpu"
         )
         free = [raw for site in self.sites.values() for raw in site.raw.values()]
         self.parameters = [tensor.requires_grad_() for tensor in (*free, self.logits)]

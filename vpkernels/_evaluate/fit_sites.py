@@ -19,7 +19,7 @@ def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) ->
     def objective(sites: list[str], rhos: Tensor, gradient: bool) -> tuple[float, Tensor]:
         totals = torch.zeros(2 + len(sites), dtype=torch.float64, device="cpu")
         with torch.set_grad_enabled(gradient):
-            values = [rho.clone().requires_grad_(gradient) for rho in rhos.detach()]
+            values = [rho.float().requires_grad_(gradient) for rho in rhos.detach()]  # MPS's widest
             fit = Fit({**present, **dict(zip(sites, values, strict=True))}, {})
             for example in examples:
                 errors = losses(adapter.outputs(example.inputs, fit), example)

@@ -1,5 +1,6 @@
 """Remembering what `observe` has found, for each kind of call."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,17 +30,21 @@ def form_of(inputs: Inputs) -> tuple:
     return *kwargs, *[x if type(x) in switches else getattr(x, "ndim", 0) for x in values]
 
 
-def shapes_of(inputs: Inputs, kind: Any) -> tuple | None:
-    """A key for calls of this kind, form and size, or None unless the arguments are flat."""
-    key = [kind, *inputs[1]]
-    for x in (*inputs[0], *inputs[1].values()):
-        if isinstance(x, Tensor | Moments):
-            key.append(x.shape)
-        elif x is None or type(x) in (bool, str, int, float):
-            key.append(type(x) if type(x) in (int, float) else x)
-        else:
-            return None
-    return tuple(key)
+def _shape_of(x: Any) -> Any:
+    if isinstance(x, Tensor | Moments):
+        return x.shape
+    if isinstance(x, Mapping):
+        return tuple((name, _shape_of(value)) for name, value in x.items())
+    if isinstance(x, list | tuple):
+        return tuple(map(_shape_of, x))
+    if x is None or type(x) in (bool, str, int, float):
+        return type(x) if type(x) in (int, float) else x
+    return type(x), *[t.shape for t in reachable(x) if isinstance(t, Tensor | Moments)]
+
+
+def shapes_of(inputs: Inputs, kind: Any) -> tuple:
+    """A key for calls of this kind, form and size. It reads no tensor's values."""
+    return kind, *inputs[1], *map(_shape_of, (*inputs[0], *inputs[1].values()))
 
 
 def tensors_in(inputs: Any) -> list[Tensor]:
