@@ -23,6 +23,7 @@ from truth import (
 )
 
 import vpkernels as vp
+from vpkernels._compat import OpHook
 
 
 def mlp(space=nn):
@@ -285,3 +286,40 @@ def on_two_ranks(rank, store):
 def test_training_and_calibration_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(on_two_ranks, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.fixture
+def counted_time(monkeypatch):
+    """A clock by which a call takes a microsecond for each op, so that one batch beats a loop."""
+
+    def ops(call):
+        seen = []
+        with OpHook(lambda op, args, kwargs: seen.append(op) or op(*args, **kwargs)):
+            call()
+        return 1e-6 * len(seen)
+
+    monkeypatch.setattr("vpkernels._evaluate.plain_sampling.seconds_of", ops)
+
+
+def test_compares_rival_is_the_fastest_plain_sampling(counted_time):
+    net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 2))
+    state = torch.get_rng_state()
+    model, x = convert(net), torch.ones(1, 4)
+    report = vp.compare(model, x, samples=200, seed=0)
+    assert report.sampling_way == "as one repeated batch" and report.sampling_way in repr(report)
+    assert report.seconds_per_sample * 100 < 30e-6  # the ops of one call, and of its statistics
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.drop(x).view(2, 4),
+        lambda s, x: s.drop(x).sum(0),
+        lambda s, x: x * s.drop(torch.ones(4)),
+    ],
+)
+def test_a_repeated_batch_is_no_rival_where_it_would_be_wrong(counted_time, forward):
+    model = convert(Forward(forward, drop=nn.Dropout()))
+    report = vp.compare(model, torch.ones(2, 4), samples=200, seed=0)
+    assert report.sampling_way != "as one repeated batch"

@@ -14,11 +14,11 @@ from .._convert.sampler import is_float_tensor
 from .._moments import Moments
 from .adapter import ModelAdapter
 from .monte_carlo import ReferenceSampler, as_call
+from .plain_sampling import fastest_sampling
 from .report import Report, uncertainty_maps
 from .timing import seconds_of
 
 _WATCHED_ELEMENTS = 4096  # of each module's output
-_TIMED_SAMPLES = 16
 _GOOD = 0.1
 
 
@@ -114,8 +114,6 @@ def compare(
     (first, first_modules), (second, second_modules) = (
         reference.moments(call, count, watch) for count in counts
     )
-    timed = min(samples, _TIMED_SAMPLES)
-    per_sample = seconds_of(lambda: reference.moments(call, timed)) / timed
     if [y.shape for y in moments_in(first)] != [y.shape for y in outputs]:
         raise ValueError(
             "the model's outputs have other shapes in training, so they cannot be compared"
@@ -130,6 +128,8 @@ def compare(
     }
     pairs = list(zip(outputs, at_outputs, strict=True))
     overall, references = _agreement(pairs), [pooled(halves) for halves in at_outputs]
+    worth = round(overall.equivalent_samples) if overall.equivalent_samples > 2 else 2  # or NaN
+    equal, hundred = fastest_sampling(reference.estimator, call, references, (worth, 100))
     return Report(
         overall=overall,
         outputs=[_agreement([pair]) for pair in pairs],
@@ -138,7 +138,9 @@ def compare(
         left_out=adapter.left_out(*call),
         samples=samples,
         seconds=seconds_of(adapter.timed_call(*call)),
-        seconds_per_sample=per_sample,
+        seconds_per_sample=hundred.seconds / 100,
+        sampling_seconds=equal.seconds,
+        sampling_way=equal.way,
         advice=_advice(method, pairs),
         maps=uncertainty_maps(outputs, references),
         stds=tuple(torch.cat([_watched(y.std).cpu() for y in ys]) for ys in (references, outputs)),

@@ -35,7 +35,10 @@ class Report:
         overall, outputs, modules: Each with `std_error`, `std_ratio`, `mean_error` and
             `equivalent_samples`: of all outputs, of each, and by module path.
         sources, left_out: The noise that was found, and that of `train()` which is not included.
-        seconds, seconds_per_sample: The model's time, and that of one sample of MC dropout.
+        seconds: The model's time.
+        sampling_seconds, sampling_way: The time of as many samples as the model is worth, by the
+            fastest way that works on it: a loop, a repeated batch or the sampling method.
+        seconds_per_sample: A hundredth of the time of 100 samples, by the fastest way.
         advice: What would bring it closer.
     """
 
@@ -47,6 +50,8 @@ class Report:
     samples: int
     seconds: float
     seconds_per_sample: float
+    sampling_seconds: float
+    sampling_way: str
     advice: str
     stds: tuple[Tensor, ...]  # sampled and propagated, for some output elements
     maps: tuple[Tensor, ...] = ()  # the same for one row of a dense output, as pictures
@@ -64,6 +69,11 @@ class Report:
         stride = -(-len(paths) // _SHOWN_MODULES) or 1
         return {path: self.modules[path] for path in paths[::-stride][::-1]}
 
+    def _race(self) -> str:
+        ratio = self.sampling_seconds / self.seconds
+        winner = "the model" if ratio >= 1 else "sampling"
+        return f"At equal error, {winner} is {max(ratio, 1 / ratio):.1f} times as fast."
+
     def __repr__(self) -> str:
         rows = {**self._shown_modules(), **{f"output {i}": a for i, a in enumerate(self.outputs)}}
         width, worth = max(len(name) for name in rows), self.equivalent_samples
@@ -79,9 +89,9 @@ class Report:
                 f"{worth:.0f} samples of MC dropout.",
                 f"Measured against {self.samples} samples, whose own error of "
                 f"{self.overall.reference_noise:.3f} is taken out.",
-                f"Time: {self.seconds * 1e3:.3g} ms; {worth:.0f} samples take "
-                f"{worth * self.seconds_per_sample * 1e3:.3g} ms and 100 take "
-                f"{self.seconds_per_sample * 1e5:.3g} ms.",
+                f"Time: {self.seconds * 1e3:.3g} ms. {max(round(worth), 2)} samples take "
+                f"{self.sampling_seconds * 1e3:.3g} ms {self.sampling_way}, and 100 take "
+                f"{self.seconds_per_sample * 1e5:.3g} ms. {self._race()}",
                 f"Noise: {', '.join(self.sources[:8]) or 'none'}{more}.",
                 *[f"Left out: {', '.join(self.left_out)}."] * bool(self.left_out),
                 "",

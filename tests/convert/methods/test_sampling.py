@@ -1,5 +1,7 @@
 """The sampling method: unbiased, batched where that is right, and looped where it is not."""
 
+import sys
+
 import measure
 import pytest
 import torch
@@ -10,6 +12,7 @@ from truth import Forward, assert_as_sampled, assert_same, convert, mc_dropout, 
 
 import vpkernels as vp
 from vpkernels._convert.methods.sampling import tape
+from vpkernels._evaluate.plain_sampling import Timing
 
 
 def sampling(net, samples=30, **options):
@@ -148,7 +151,9 @@ def test_outputs_weight_var_uncertain_inputs_and_covariance(loops):
 def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch):
     calls, net, x = [], nn.Sequential(nn.Dropout(), nn.Linear(4, 4)), torch.ones(16, 4)
     net.register_forward_pre_hook(lambda *_: calls.append(1))
-    # Up to 50 of the calls are for timing.
+    # The rival's loop is not counted. Up to 50 of the other calls are for timing.
+    untimed = [Timing(1.0, "")] * 2
+    monkeypatch.setattr(sys.modules[vp.compare.__module__], "fastest_sampling", lambda *_: untimed)
     assert vp.compare(convert(net), x, seed=0).std_error < 0.03 and len(calls) < 110
     broken = lambda x, samples, *_: 3 * F.dropout(x.expand(len(samples), *x.shape[1:]))  # noqa: E731
     monkeypatch.setattr("vpkernels._convert.methods.sampling.method.sampled_dropout", broken)
