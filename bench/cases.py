@@ -3,18 +3,18 @@
 Names that start with "ours", "eager" or "compiled" compute the same moments, which is checked.
 """
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import baselines
 import torch
 import torch.nn.functional as F
 from experiments import networks
 
 import vpkernels as vp
 from vpkernels import functional as vf
+from vpkernels._bench import cases, rivals
+from vpkernels._bench.cases import forced
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -22,14 +22,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class Case(NamedTuple):
     build: Callable[[], dict[str, Callable]]
     target: float | None = None  # the most that "ours" should take, in floors
-
-
-def forced(name, call):
-    def run(*args):
-        with vp.backend(name):
-            return call(*args)
-
-    return run
 
 
 def ours(call):
@@ -46,14 +38,11 @@ def same_formulas(function, *args):
     }
 
 
-def uncertain(*shape, dtype=torch.float32):
-    return vp.Moments(
-        torch.randn(shape, device=DEVICE, dtype=dtype), 0.1 + 2 * torch.rand(shape, device=DEVICE)
-    )
+uncertain, weights = partial(cases.uncertain, device=DEVICE), partial(cases.weights, device=DEVICE)
 
 
-def weights(width, dtype=torch.float32):
-    return torch.randn(width, width, device=DEVICE, dtype=dtype) / width**0.5
+def sampling(work):
+    return {"100 samples": partial(work.sampled, 100)}
 
 
 def torch_products(x, weight):
@@ -81,15 +70,15 @@ def affine_alone(batch, width, rho):
 
 
 def affine(batch, width, rho, dtype=torch.float32):
-    x, weight = uncertain(batch, width, dtype=dtype), weights(width, dtype)
-    plain = x.mean, x.var.to(dtype), weight, rho
+    work = cases.linear(batch, width, rho, DEVICE, dtype)
+    plain, weight = work.formulas.args, work.twin.args[1]
     cached = *plain, weight.square(), weight.abs()
-    compiled = torch.compile(baselines.affine, fullgraph=True, dynamic=False)
+    compiled = torch.compile(rivals.affine, fullgraph=True, dynamic=False)
     return {
-        "F.linear": partial(F.linear, x.mean, weight),
-        **ours(partial(vf.linear, x, weight, rho=rho)),
-        "eager": partial(baselines.affine, *plain),
-        "eager, cached": partial(baselines.affine, *cached),
+        "F.linear": work.twin,
+        **ours(work.ours),
+        "eager": work.formulas,
+        "eager, cached": partial(rivals.affine, *cached),
         "compiled": partial(compiled, *plain),
         "compiled, cached": partial(compiled, *cached),
     }
@@ -106,12 +95,9 @@ def gaussian_affine(batch, width):
 
 
 def activation(name, approx="exact", size=2**20):
-    x, function = uncertain(size), partial(getattr(vf, name), approx=approx)
-    return {
-        "copy": partial(x.rearrange, torch.clone),
-        **ours(partial(function, x)),
-        **same_formulas(function, x),
-    }
+    call = cases.activation(name, size, DEVICE, approx).ours
+    (x,), function = call.args, partial(call.func, **call.keywords)
+    return {"copy": partial(x.rearrange, torch.clone), **ours(call), **same_formulas(function, x)}
 
 
 def training_step(batch, width):
@@ -136,16 +122,9 @@ def training_step(batch, width):
 
 
 def lstm(steps, batch, width, with_baselines=True):
-    plain = torch.nn.LSTM(width, width, 2, device=DEVICE).eval()
-    layer = vp.nn.LSTM(width, width, 2, input_dropout=0.35, recurrent_dropout=0.2, device=DEVICE)
-    x = torch.randn(steps, batch, width, device=DEVICE)
-    layer.eval()
-    calls = {"nn.LSTM": partial(plain, x), **ours(lambda: layer(x)[0])}
-    if with_baselines:
-        calls["eager"] = forced("reference", calls["ours"])
-        options = {"method": "sampling", "samples": 100, "outputs": operator.itemgetter(0)}
-        calls["sampling"] = partial(vp.convert(layer, check=False, **options), x)
-    return calls
+    work = cases.lstm(steps, batch, width, DEVICE, input_dropout=0.35, recurrent_dropout=0.2)
+    calls = {"nn.LSTM": work.twin, **ours(work.ours)}
+    return calls | ({"eager": work.formulas} | sampling(work) if with_baselines else {})
 
 
 def lstm_step(width):
@@ -166,12 +145,10 @@ def lstm_step(width):
 
 
 def model(make, batch, with_baselines=True):
-    net, x = make().to(DEVICE).eval(), torch.rand(batch, 1, 28, 28, device=DEVICE)
-    converted = vp.convert(net, method="forward", check=False)
-    calls = {"forward pass": partial(net, x), "ours": partial(converted, x)}
+    work = cases.model(make().to(DEVICE).eval(), torch.rand(batch, 1, 28, 28, device=DEVICE))
+    calls = {"forward pass": work.twin, "ours": work.ours}
     if with_baselines:
-        calls |= same_formulas(converted, x)
-        calls["sampling"] = partial(vp.convert(net, check=False, method="sampling", samples=100), x)
+        calls |= same_formulas(work.ours.func, *work.ours.args) | sampling(work)
     return calls
 
 

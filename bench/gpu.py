@@ -2,9 +2,10 @@
 
 It needs torch, Triton, nvcc, setuptools, pybind11 and pytest. One command ends within ten minutes;
 run it again until it no longer says "unfinished". The first one prints the headline timings as soon
-as it has them. After every job, the folder --out holds gpu.json with the results and logs.zip with
-the logs. They count until a source file changes. The exit status is 1 after a failure, else 2 if
-something is unfinished.
+as it has them. After every job, results/gpu holds gpu.json with the results and logs.zip with the
+logs, and --out gets a copy of both. They count until a source file changes. Where the machine is
+not kept between commands, fetch those two files and bring them back in results/gpu.
+The exit status is 1 after a failure, else 2 if something is unfinished.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import tables
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+STATE = ROOT / "results" / "gpu"
 PYTEST = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 STAGES = ("build", "headline", "test", "sanitize", "compile", "time")
 TIMED_STAGES = ("headline", "time")
@@ -116,25 +118,30 @@ class Session:
         self.least_seconds = 0.02 * seconds
         self.results = {"sources": fingerprint(), **{stage: {} for stage in STAGES}}
         self.logs = {}
-        out.mkdir(parents=True, exist_ok=True)
-        record = out / "gpu.json"
-        saved = json.loads(record.read_text("utf-8")) if record.exists() else {}
-        if saved.get("sources") == self.results["sources"]:
-            self.results = saved
-            with zipfile.ZipFile(out / "logs.zip") as archive:
-                self.logs = {name: archive.read(name) for name in archive.namelist()}
+        for folder in (STATE, out):
+            folder.mkdir(parents=True, exist_ok=True)
+        for folder in (STATE, out):
+            record = folder / "gpu.json"
+            saved = json.loads(record.read_text("utf-8")) if record.exists() else {}
+            if saved.get("sources") == self.results["sources"]:
+                self.results = saved
+                with zipfile.ZipFile(folder / "logs.zip") as archive:
+                    self.logs = {name: archive.read(name) for name in archive.namelist()}
+                break
+        self.save()
 
     def state(self, stage, job):
         return self.results[stage].get(job.name, {}).get("state", "unfinished")
 
     def save(self):
-        scratch = self.out / "partial"
-        with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, text in self.logs.items():
-                archive.writestr(name, text)
-        scratch.replace(self.out / "logs.zip")
-        scratch.write_text(json.dumps(self.results, indent=1), "utf-8")
-        scratch.replace(self.out / "gpu.json")
+        for folder in {STATE, self.out}:
+            scratch = folder / "partial"
+            with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
+                for name, text in self.logs.items():
+                    archive.writestr(name, text)
+            scratch.replace(folder / "logs.zip")
+            scratch.write_text(json.dumps(self.results, indent=1), "utf-8")
+            scratch.replace(folder / "gpu.json")
 
     def run(self, stage, job):
         seconds = min(self.deadline - time.monotonic(), job.most_seconds)
@@ -193,7 +200,9 @@ class Session:
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", action="append", choices=STAGES, help="default: all")
-    parser.add_argument("--out", type=Path, default=Path("results/gpu"), help="a folder")
+    parser.add_argument(
+        "--out", type=Path, default=STATE, help="a folder for a copy of the results"
+    )
     parser.add_argument("--seconds", type=float, default=560, help="when to stop")
     parser.add_argument("--retry", action="store_true", help="run failed jobs again")
     args = parser.parse_args(argv)

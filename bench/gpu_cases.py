@@ -6,8 +6,8 @@ import sys
 import traceback
 from functools import partial
 
-import baselines
 import cases
+import layers
 import measure
 import torch
 from cases import Case, case
@@ -15,6 +15,8 @@ from experiments import networks
 
 import vpkernels as vp
 from vpkernels._backends.triton.launch import TILINGS, Tiling
+from vpkernels._bench.rivals import mc_done_well
+from vpkernels._bench.timing import Race
 from vpkernels._ops import dispatch
 
 BFLOAT16 = torch.bfloat16
@@ -57,11 +59,12 @@ def whole_model(make, *shape):
     forward = vp.convert(net, method="forward", check=False)
     if make is encoder:  # attention needs a calibration, and a poor one costs as much as a good one
         vp.calibrate(forward, [x[:2, :8]], per="channel", samples=4, seconds=1e-3, progress=False)
+    done_well = mc_done_well(net)
     models = {
         "forward pass": net,
         "ours": forward,
         "sampling": vp.convert(net, method="sampling", samples=30, check=False),
-        "done well": baselines.mc_done_well(net, 30, batch_elements=1 << 28),
+        "done well": lambda x: done_well(x, 30),
     }
     return {name: partial(model, x) for name, model in models.items()}
 
@@ -100,6 +103,11 @@ _MODELS = {
 }
 
 
+def layer(name, has_backward):
+    mode = torch.enable_grad() if has_backward else torch.no_grad()
+    return {who: mode(call) for who, call in mode(layers.calls)(name, True, has_backward).items()}
+
+
 def relu_alone():
     calls = cases.activation("relu", size=2**26)
     return {name: calls[name] for name in ("copy", "ours")}
@@ -127,6 +135,11 @@ CASES = {
         cases.activation, "sigmoid", "probit", 2**26, target=1 / 0.85
     ),
     "sigmoid, 2²⁶ elements": case(cases.activation, "sigmoid", size=2**26),
+    **{
+        f"layer: {name}{', with backward' * has_backward}": case(layer, name, has_backward)
+        for name in ("ReLU6", "Hardswish", "ELU", "Softmax", "LayerNorm", "GroupNorm", "MaxPool2d")
+        for has_backward in (False, True)
+    },
     **{name: Case(build) for name, (build, _) in cases.CASES.items() if name.startswith(_SHARED)},
     "in a graph: affine, batch 1, 1024²": case(in_graphs, cases.affine, 1, 1024, 0.1),
     "in a graph: LSTM step, 256 units": case(in_graphs, cases.lstm_step, 256),
@@ -154,7 +167,7 @@ def time_case(name):
         except Exception as error:
             faults.append(f"{name}, {other}: {error!r}")
             del calls[other]
-    race = measure.Race(calls)
+    race = Race(calls)
     for _ in range(9):
         race.lap()
     racer = dispatch.loaded.get(dispatch.RACE)

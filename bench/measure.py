@@ -1,8 +1,6 @@
-"""Checking, timing and weighing the candidates of one benchmark."""
+"""Checking and weighing the candidates of one benchmark."""
 
 import itertools
-import statistics
-import time
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -19,36 +17,6 @@ def check_equal(calls):
                 assert b.any() and (a - b).norm() <= tolerance * b.norm(), (
                     f"{name} differs from ours"
                 )
-
-
-def seconds(call, repeats=1):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-class Race:
-    """Candidates take turns, so a change in the machine's speed hits them all alike."""
-
-    def __init__(self, calls):
-        for call in calls.values():
-            seconds(call)  # a first call may compile
-        self.calls, warm = calls, {name: seconds(call) for name, call in calls.items()}
-        # Those that take seconds are timed once; the others in bursts of about 20 ms.
-        self.times = {name: [t] if t > 1 else [] for name, t in warm.items()}
-        self.repeats = {name: max(1, min(200, int(0.02 / t))) for name, t in warm.items() if t <= 1}
-
-    def lap(self):
-        for name, repeats in self.repeats.items():
-            if repeats > 1:
-                seconds(self.calls[name])  # its data is back in the cache
-            self.times[name].append(seconds(self.calls[name], repeats))
-
-    def medians(self):
-        return {name: statistics.median(times) for name, times in self.times.items()}
 
 
 def peak_bytes(call):

@@ -1,4 +1,4 @@
-"""Time the kernels and the sampling method, and rewrite their tables in docs/performance.md."""
+"""Time the layers, the kernels and the sampler, and rewrite their tables in docs/performance.md."""
 
 import argparse
 import json
@@ -27,11 +27,10 @@ def main():
     parser.add_argument("--kernels-only", action="store_true", help="leave the sampling table")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    if not args.kernels_only:
-        sampling = subprocess.run(
-            [sys.executable, BENCH / "sampling.py"], check=True, capture_output=True, text=True
-        )
-        replace_table(DOCS / "performance.md", "sampling", sampling.stdout)
+    for name in ("layers",) if args.kernels_only else ("layers", "sampling"):
+        command = [sys.executable, BENCH / f"{name}.py"]
+        table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        replace_table(DOCS / "performance.md", name, table)
 
     output = args.out / "speed.json"
     subprocess.run(

@@ -4,12 +4,13 @@ import importlib.util
 from functools import partial
 
 import baselines
-import measure
 import tables
 import torch
 from experiments import networks
 
 import vpkernels as vp
+from vpkernels._bench.rivals import mc_done_well
+from vpkernels._bench.timing import median_seconds, settle_the_allocator
 
 SAMPLES = 30
 MODELS = {  # and whether the rivals find all of their noise
@@ -26,10 +27,11 @@ MODELS = {  # and whether the rivals find all of their noise
 def timed(make, suits_rivals, batch):
     net, x = make().eval(), torch.rand(batch, 1, 28, 28)
     vp.propagate(net, False)
+    done_well = mc_done_well(net)
     estimators = {
         "plain": net,
         "sampling": vp.convert(net, check=False, method="sampling", samples=SAMPLES),
-        "done well": baselines.mc_done_well(net, SAMPLES),
+        "done well": lambda x: done_well(x, SAMPLES),
         "loop": baselines.mc_loop(net, SAMPLES),
     }
     if suits_rivals and importlib.util.find_spec("baal"):
@@ -38,13 +40,11 @@ def timed(make, suits_rivals, batch):
     if suits_rivals and importlib.util.find_spec("torch_uncertainty"):
         estimators["torch-uncertainty"] = baselines.mc_torch_uncertainty(net, SAMPLES)
     estimators["sampling"](x)  # the first call checks the noise
-    race = measure.Race({name: partial(estimate, x) for name, estimate in estimators.items()})
-    for _ in range(5):
-        race.lap()
-    return race.medians()
+    return median_seconds({name: partial(estimate, x) for name, estimate in estimators.items()}, 5)
 
 
 if __name__ == "__main__":
+    settle_the_allocator()
     work = [(name, 200) for name in MODELS] + [("MLP", 1), ("small CNN", 1)]
     found = {f"{name}, batch {batch}": timed(*MODELS[name], batch) for name, batch in work}
     print(tables.sampling(found))

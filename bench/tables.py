@@ -59,3 +59,8 @@ def memory(results):
 
     rows = [[r["name"], *mebibytes(r, "peak"), *mebibytes(r, "saved")] for r in results]
     return _table(["work", "peak, ours", "peak, eager", "kept for backward, ours", "eager"], rows)
+
+
+def layers(results):
+    header = ["layer", "small", "large", "small, with backward", "large, with backward"]
+    return _table(header, [[name, *[f"{r:.1f}" for r in row]] for name, row in results.items()])

@@ -1,6 +1,10 @@
-"""Which route serves work of some typical sizes. On a GPU, asking runs the race."""
+"""What this machine has, and which route serves work of some typical sizes."""
 
+import importlib.util
+import platform
+import re
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -35,7 +39,33 @@ class _Reporter(Backend):
             )
 
 
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """The versions, the hardware and the kernels that a timing on this device depends on."""
+    from . import __version__
+
+    has_triton = importlib.util.find_spec("triton") is not None
+    triton = importlib.import_module("triton").__version__ if has_triton else "not installed"
+    versions = f"vpkernels {__version__}, Python {platform.python_version()}"
+    found = {
+        "Versions": f"{versions}, torch {torch.__version__}, Triton {triton}",
+        "CPU": f"{_processor_name()}, {torch.get_num_threads()} threads",
+    }
+    if dispatch.why_missing("cpu") is None:
+        found["CPU"] += f", {dispatch.instruction_set()} kernels"
+    if device.type != "cpu":
+        is_cuda = device.type == "cuda"
+        found["Device"] = torch.cuda.get_device_name(device) if is_cuda else str(device)
+    return found
+
+
+def _processor_name() -> str:
+    listing = Path("/proc/cpuinfo")  # Linux's `platform.processor()` says nothing
+    named = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text("utf-8"))
+    return named[1] if named else platform.processor() or platform.machine()
+
+
 def survey(device: torch.device) -> dict[str, str]:
+    """The route by kind of work. On a GPU, asking runs the race."""
     name = dispatch.automatic(device.type)
     if name == "reference":
         return {"everything": name}

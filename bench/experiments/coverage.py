@@ -12,9 +12,9 @@ from tasks import TASKS, task_options
 from uci import PUBLISHED, trained
 
 import vpkernels as vp
+from vpkernels._bench.timing import Race
 
 sys.path.append(str(Path(__file__).parent.parent))
-from measure import Race
 
 LEVELS = (0.8, 0.9, 0.95)
 

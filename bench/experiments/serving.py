@@ -14,9 +14,9 @@ from tasks import TASKS, task_options
 from torch import nn
 
 import vpkernels as vp
+from vpkernels._bench.timing import Race
 
 sys.path.append(str(Path(__file__).parent.parent))
-from measure import Race
 
 
 class HandBatched(nn.Module):

@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import weakref
@@ -16,13 +17,13 @@ from unittest import mock
 import gpu
 import gpu_cases
 import matplotlib.pyplot as plt
-import measure
 import numpy as np
 import pytest
 import torch
 from experiments import common
 
 import vpkernels as vp
+from vpkernels._bench.timing import Race
 from vpkernels._cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -79,9 +80,11 @@ def test_the_gpu_command_resumes_and_passes_only_what_passed(tmp_path, monkeypat
     ]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(gpu, "jobs_of", lambda stage: jobs)
+    monkeypatch.setattr(gpu, "STATE", tmp_path / "state")
     arguments = ["--stage=time", f"--out={tmp_path}/out"]
     assert gpu.main([*arguments, "--seconds=2.5"]) == 2
     assert zipfile.ZipFile(tmp_path / "out" / "logs.zip").read("time/slow.log") == b"begun\n"
+    shutil.rmtree(tmp_path / "out")  # as on a machine that empties it between commands
     assert gpu.main(arguments) == 0
     jobs += [
         job("skips", "echo 3 skipped"),
@@ -118,10 +121,9 @@ def test_a_gpu_timing_that_fails_does_not_lose_the_next(monkeypatch, capsys):
     assert list(json.loads(line)["seconds"]) == ["forward pass", "ours", "sampling", "done well"]
 
 
-def test_a_slow_first_call_is_not_a_benchmarks_timing(monkeypatch):
+def test_a_slow_first_call_is_not_a_benchmarks_timing():
     times = iter([30.0, 0.1, 0.1])
-    monkeypatch.setattr(measure, "seconds", lambda call, repeats=1: next(times))
-    race = measure.Race({"ours": None})
+    race = Race({"ours": None}, clock=lambda call, repeats: next(times))
     race.lap()
     assert race.medians() == {"ours": 0.1}
 

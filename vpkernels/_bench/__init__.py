@@ -1,0 +1,1 @@
+"""The `vpkernels bench` command, and the cases and timers that it shares with the folder bench/."""
