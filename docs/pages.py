@@ -8,15 +8,15 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 import vpkernels as vp
+from vpkernels._accuracy.verdict import Verdict
 from vpkernels._conformal.intervals import Interval
 from vpkernels._conformal.report import ConformalReport
 from vpkernels._conformal.sets import PredictionSet
 from vpkernels._convert.choice import Choice
-from vpkernels._convert.classify import Classification
 from vpkernels._convert.model import Converted
-from vpkernels._convert.rho_table import RhoTable
-from vpkernels._convert.verdict import Verdict
-from vpkernels._evaluate.report import CalibrationReport, Report
+from vpkernels._convert.storage.rho_table import RhoTable
+from vpkernels._fit.report import CalibrationReport, Report
+from vpkernels._methods.classification import Classification
 
 RESULTS = {
     "a converted model": Converted,

@@ -1,21 +1,15 @@
 """A trained network's uncertainty in one pass, by propagating means and variances."""
 
-from . import functional, nn, scores
+from . import _moved, functional, nn, scores  # noqa: F401
 from ._backends.precision import set_full_precision
-from ._conformal.fit import conformal
-from ._conformal.predictor import Conformal
-from ._convert.convert import convert
-from ._convert.core.errors import Refusal
-from ._convert.rules.table import register_rule
-from ._evaluate.adapter import layer_moments
-from ._evaluate.auto import auto
-from ._evaluate.calibrate import calibrate
-from ._evaluate.compare import compare
-from ._evaluate.monte_carlo import monte_carlo
-from ._evaluate.pool import score_pool
+from ._conformal import Conformal, conformal
+from ._convert import convert
+from ._fit import auto, calibrate, compare, layer_moments, monte_carlo
 from ._moments import Moments
 from ._ops.dispatch import available_backends, backend
 from ._options import Probit
+from ._pools import score_pool
+from ._rules import Refusal, register_rule
 from ._tuples import as_tuples
 from .nn._base import propagate
 from .nn._gaussian import kl_divergence

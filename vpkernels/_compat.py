@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -131,6 +132,11 @@ def versions_of(tensors: list[Tensor]) -> list[int]:
 PAD_SEQUENCE = torch._C._nn.pad_sequence
 PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
 SPARSE_MM = torch._C._sparse._sparse_mm  # type: ignore[attr-defined]
+
+
+def is_the_only_thread() -> bool:
+    """Whether no other thread runs Python. `threading` misses those that C code has started."""
+    return len(sys._current_frames()) == 1
 
 
 def has_global_hooks() -> bool:

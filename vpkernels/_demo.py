@@ -9,8 +9,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from . import Moments, auto, convert, monte_carlo
-from ._convert.accuracy import log_std_ratio
-from ._evaluate.timing import seconds_of
+from ._accuracy import log_std_ratio
+from ._fit import seconds_of
 from ._survey import describe_backend
 
 _SIDE, _SHOWN = 16, 6

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ._convert.tracing import give_own_forward
+from ._convert import give_own_forward
 from ._moments import Moments
 
 

@@ -12,7 +12,7 @@ from vpkernels._ops import dispatch
 
 triton = TritonBackend()
 racing = dispatch.loaded["cpu"] = RacingBackend({"triton": triton})
-racing._race = lambda problem: vp._backends.race.Choice("", *triton.routes(problem).values(), {})
+racing._race = lambda problem: vp._backends.race.Winner("", *triton.routes(problem).values(), {})
 triton.launch = lambda *arguments: None
 triton.routes = lambda problem, routes=triton.routes: dict([next(iter(routes(problem).items()))])
 

@@ -136,7 +136,7 @@ def test_forward_method_refuses_a_transformer():
 
 @pytest.mark.parametrize("method", ["forward", "adjoint"])
 def test_registered_rules(method, monkeypatch):
-    from vpkernels._convert.rules import table
+    from vpkernels._rules.calls import table
 
     monkeypatch.setitem(table.rules, torch.deg2rad, None)
     monkeypatch.setitem(table.rules, torch.Tensor.deg2rad, None)

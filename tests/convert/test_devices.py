@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from truth import Forward, assert_near, convert
 
 import vpkernels as vp
-from vpkernels._evaluate.timing import seconds_once
+from vpkernels._fit.timing import seconds_once
 from vpkernels._ops import dispatch
 
 pytestmark = pytest.mark.host_only
@@ -143,8 +143,8 @@ def test_a_checked_model_never_waits_for_an_argument_in_a_container(accelerator,
 
 @pytest.mark.filterwarnings("ignore:calibrate was cut short")
 def test_auto_and_both_fits_need_no_float64_on_the_accelerator(accelerator, monkeypatch):
-    monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 4)
-    monkeypatch.setattr("vpkernels._evaluate.fit_sites._ITERATIONS", 2)
+    monkeypatch.setattr("vpkernels._fit.fit_channels._STEPS", 4)
+    monkeypatch.setattr("vpkernels._fit.fit_sites._ITERATIONS", 2)
     layers = nn.Dropout(0.1), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)
     net, batches = nn.Sequential(*layers).to(accelerator), [torch.randn(40, 8).to(accelerator)]
     model = vp.auto(net, batches, tolerance=0.9, methods=["forward"], progress=False, seed=0)

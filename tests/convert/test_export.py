@@ -18,7 +18,7 @@ BATCH = {0: torch.export.Dim.DYNAMIC}
 def calibrated():
     model, batches = convert(mlp()), torch.randn(320, 4).split(64)
     with pytest.MonkeyPatch.context() as patch, torch.enable_grad():
-        patch.setattr("vpkernels._evaluate.fit_channels._STEPS", 5)
+        patch.setattr("vpkernels._fit.fit_channels._STEPS", 5)
         model.rho.default = 1.0  # so that any fit is better
         assert vp.calibrate(model, batches, per="channel", seed=0, progress=False).is_stored
     return model

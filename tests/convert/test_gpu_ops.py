@@ -14,8 +14,8 @@ from truth import Forward, assert_as_sampled, convert, mc_dropout
 import vpkernels as vp
 from vpkernels import _seeding
 from vpkernels import functional as vf
-from vpkernels._convert.reference import layer_by_layer
 from vpkernels._ops import dispatch
+from vpkernels._reference.loop import layer_by_layer
 
 pytestmark = pytest.mark.host_only
 

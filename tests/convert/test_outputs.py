@@ -121,7 +121,7 @@ def test_classify_knows_probabilities_by_the_last_step_and_not_by_their_values(m
 
 @pytest.mark.parametrize("fill", [-torch.inf, -1e9])
 def test_masked_logits_do_not_pull_a_calibration_down(fill, monkeypatch):
-    monkeypatch.setattr("vpkernels._evaluate.fit_channels._STEPS", 100)
+    monkeypatch.setattr("vpkernels._fit.fit_channels._STEPS", 100)
     head = nn.Sequential(nn.Dropout(0.3), nn.Linear(16, 6))
     net = Forward(lambda s, x: s.head(x) + torch.where(x[:, :6] > 0, fill, 0.0), head=head)
     model, x = convert(net), torch.randn(64, 16)

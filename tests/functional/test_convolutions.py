@@ -8,7 +8,7 @@ from truth import Forward, assert_near, convert, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
-from vpkernels._convert.methods.forward import method
+from vpkernels._methods.forward import method
 
 pytestmark = pytest.mark.host_only
 

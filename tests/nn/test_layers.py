@@ -19,7 +19,7 @@ from truth import (
 )
 
 import vpkernels as vp
-from vpkernels._convert.core.structure import leaves
+from vpkernels._rules.core.structure import leaves
 
 SHAPES = {"1d": (2, 4, 6), "2d": (2, 4, 6, 5), "3d": (2, 4, 4, 3, 4)}
 ARGUMENTS = {

@@ -142,7 +142,7 @@ def test_examples_in_the_documentation_run(tmp_path):
     blocks = [
         b for p in PAGES for b in re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.S)
     ]
-    quick = "import vpkernels._evaluate.fit_channels as fit; fit._STEPS = 20"
+    quick = "import vpkernels._fit.fit_channels as fit; fit._STEPS = 20"
     (tmp_path / "example.py").write_text("\n".join([quick, *blocks]), "utf-8")
     result = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True

@@ -42,7 +42,7 @@ def can_capture(like: torch.Tensor) -> bool:
     return like.is_cuda
 
 
-class Choice(NamedTuple):
+class Winner(NamedTuple):
     name: str
     route: Route
     seconds: dict[str, float]  # by candidate; empty where nothing was timed
@@ -55,7 +55,7 @@ class RacingBackend(GpuBackend):
         clock: Callable[[Route, Problem], float] = seconds_per_call,
     ) -> None:
         self.members, self.clock = members, clock
-        self.choices: dict[tuple, Choice] = {}
+        self.choices: dict[tuple, Winner] = {}
         self.failures: dict[tuple, str] = {}  # by candidate, type of problem, device and dtype
 
     def routes(self, problem: Problem) -> dict[str, Route]:
@@ -98,7 +98,7 @@ class RacingBackend(GpuBackend):
             self._pass_over(choice.name, problem, error)
             del self.choices[key]
 
-    def _race(self, problem: Problem) -> Choice:
+    def _race(self, problem: Problem) -> Winner:
         """With deterministic algorithms the first that is right wins, as it will in every run."""
         routes, trial = self.routes(problem), Trial(problem)
         seconds: dict[str, float] = {}
@@ -115,7 +115,7 @@ class RacingBackend(GpuBackend):
                 self._pass_over(name, problem, error)
                 continue
             if torch.are_deterministic_algorithms_enabled():
-                return Choice(name, route, {})
+                return Winner(name, route, {})
             try:
                 seconds[name] = self.clock(route, problem)
             except torch.OutOfMemoryError:  # its work area does not fit; another's may
@@ -124,7 +124,7 @@ class RacingBackend(GpuBackend):
                 solve_plainly(problem)
                 self._pass_over(name, problem, error)
         name = min(seconds, key=seconds.__getitem__)
-        return Choice(name, routes[name], seconds)
+        return Winner(name, routes[name], seconds)
 
     def _pass_over(self, name: str, problem: Problem, error: Exception) -> None:
         lines = str(error).strip().splitlines() or [""]

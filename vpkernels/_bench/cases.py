@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import functional as vf
 from .. import nn as layers
-from .._convert.convert import convert
+from .._convert import convert
 from .._moments import Moments
 from .._ops.dispatch import backend
 from .._options import Approx

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._convert.accuracy import Halves, agreement, row_errors
+from .._accuracy import Halves, agreement, row_errors
 from .._survey import describe_machine
 from . import cases, checks
 from .cases import Work

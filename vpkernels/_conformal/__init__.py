@@ -1,1 +1,9 @@
-"""Split conformal prediction: intervals and sets that hold the targets as often as asked."""
+"""Intervals and sets of classes that hold the targets, from the results of a converted model.
+
+Other packages use only the names below.
+"""
+
+from .fit import conformal
+from .predictor import Conformal
+
+__all__ = ["Conformal", "conformal"]

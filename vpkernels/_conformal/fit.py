@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._convert.core.structure import map_leaves
-from .._convert.model import Converted
-from .._convert.spot_check import SETTLING_ROWS
-from .._convert.trials import MOMENTS, Target
-from .._evaluate.examples import Example, bar, read_examples
-from .._evaluate.pool import on_device_of
-from .._evaluate.ranks import alone
+from .._accuracy import MOMENTS, SETTLING_ROWS, Target
+from .._convert import Converted
+from .._fit import Example, alone, bar, on_device_of, read_examples
 from .._moments import Moments, widen
+from .._rules import map_leaves
 from ..nn._base import propagate
 from .intervals import Residuals, fit_interval
 from .outputs import IGNORED_CLASS, TargetKind, check_shapes, targets_of
@@ -57,7 +54,7 @@ def _settle_the_method(model: Converted, examples: list[Example], target: Target
             model.classify(*args, class_dim=target.class_dim, **kwargs)
         else:
             model(*args, **kwargs)
-        verdict = model._check.verdict
+        verdict = model.engine.check.verdict
         if verdict is None or verdict.rows >= SETTLING_ROWS or verdict.refusal:
             return
 
@@ -67,7 +64,7 @@ class _Run:
 
     def __init__(self, predictor: Conformal, examples: list[Example], progress: bool) -> None:
         self.model, self.examples, self.progress = predictor.model, examples, progress
-        self.kinds, class_dim = predictor._picker.kinds, predictor._picker.class_dim
+        self.kinds, class_dim = predictor.picker.kinds, predictor.picker.class_dim
         self.dim = -1 if class_dim is None else class_dim
 
     def __iter__(self) -> Iterator[list[_Values]]:
@@ -89,7 +86,7 @@ class _Run:
         target = target.to(plain.device, None if target.is_floating_point() else torch.int64)
         check_shapes(ours.mean, target, kind, self.dim)
         target = target.unsqueeze(self.dim % plain.dim()) if kind.is_class else target
-        axis = self.model._estimator.options.batch_dim % target.dim()
+        axis = self.model.engine.options.batch_dim % target.dim()
         rows = torch.arange(target.shape[axis], device=target.device) + (number << 32)
         rows = rows.view(-1, *[1] * (target.dim() - 1 - axis)).expand(target.shape)
 
@@ -216,6 +213,6 @@ def conformal(
         is_classifier = len(kinds) == 1 and kinds[0].is_class and kinds[0].key is None
         target = Target(True, class_dim) if is_classifier else MOMENTS
         _settle_the_method(predictor.model, examples, target)
-        predictor._freeze(kinds, class_dim)
-        predictor._store(*_fit(_Run(predictor, examples, progress), coverage, seed))
+        predictor.freeze(kinds, class_dim)
+        predictor.store(*_fit(_Run(predictor, examples, progress), coverage, seed))
     return predictor

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._convert.core.structure import leaves, logits_in
-from .._convert.rules.activations import class_probabilities
+from .._rules import class_probabilities, leaves, logits_in
 
 IGNORED_CLASS = -100
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import is_eager, register_result
-from .._convert import tracing
-from .._convert.model import Converted
-from .._convert.stored import as_tensor, from_tensor
+from .._convert import Converted, as_tensor, from_tensor, give_own_forward, twin_of
 from .._moments import Moments
 from .intervals import Interval, interval
 from .outputs import OutputPicker, TargetKind
@@ -43,13 +41,18 @@ class Conformal(nn.Module):
             raise TypeError(
                 f"conformal takes the result of vp.convert or vp.auto, got {type(model).__name__}"
             )
-        self.training, self.model = False, model._twin()
+        self.training, self.model = False, twin_of(model)
         self.report: ConformalReport | None = None
-        self._picker = OutputPicker(model._estimator.options.outputs, [], -1)
+        self._picker = OutputPicker(model.engine.options.outputs, [], -1)
         self._fitted: list[Tensor] = []  # in float32 whatever becomes of the model
         self._weights: Any = None  # a fingerprint of those that it was fitted to
-        tracing.give_own_forward(self, model.forward)
+        give_own_forward(self, model.forward)
         self.register_load_state_dict_post_hook(_after_loading)
+
+    @property
+    def picker(self) -> OutputPicker:
+        """What the model's outputs are matched with. It is for this package's own use."""
+        return self._picker
 
     @property
     def noise_var(self) -> list[Tensor]:
@@ -61,26 +64,30 @@ class Conformal(nn.Module):
         pairs = zip(self._picker.kinds, self._fitted, strict=True)
         return [fitted[0].item() for kind, fitted in pairs if kind.is_class]
 
-    def _freeze(self, kinds: list[TargetKind], class_dim: int | None) -> None:
+    def freeze(self, kinds: list[TargetKind], class_dim: int | None) -> None:
         """Keeps the method that runs now, and makes the model give one output for each kind."""
         self._picker = OutputPicker(self._picker.select, kinds, class_dim)
-        running = self.model._current_check().running
+        running = self.model.engine.current_check().running
         changes: Any = {"check": False, "falls_back": False, "seed": running.seed or 0}
-        self.model._restart(dataclasses.replace(running, outputs=self._picker, **changes))
+        self.model.engine.restart(dataclasses.replace(running, outputs=self._picker, **changes))
 
-    def _store(self, fitted: list[Tensor], report: ConformalReport) -> None:
+    def store(self, fitted: list[Tensor], report: ConformalReport) -> None:
         device = next(self.model.parameters(), fitted[0]).device
         self._fitted, self.report = [t.to(device, torch.float32, copy=True) for t in fitted], report
-        self._weights = self.model._fingerprint()
+        self.accept_weights()
+
+    def accept_weights(self) -> None:
+        """Takes the present weights to be those that it was fitted to."""
+        self._weights = self.model.engine.fingerprint()
 
     def _has_other_weights(self) -> bool:
         """Whether the weights or the noise have changed. It takes note of them as they are."""
-        self.model._refresh()
-        check = self.model._check
+        self.model.engine.refresh()
+        check = self.model.engine.check
         if check.is_at_rest():
             return False
-        check.watch(self.model._estimator.net, has_changed=False)
-        return self._weights != self.model._fingerprint()
+        check.watch(self.model.engine.net, has_changed=False)
+        return self._weights != self.model.engine.fingerprint()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._fitted:
@@ -104,10 +111,10 @@ class Conformal(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Conformal":
-        was_current = self._weights == self.model._fingerprint()
+        was_current = self._weights == self.model.engine.fingerprint()
         super()._apply(fn, recurse)
         self._fitted = [t.to(fn(t.new_empty(0)).device) for t in self._fitted]
-        self._weights = self.model._fingerprint() if was_current else None
+        self._weights = self.model.engine.fingerprint() if was_current else None
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +122,7 @@ class Conformal(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        tracing.give_own_forward(self, self.model.forward)
+        give_own_forward(self, self.model.forward)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         picker = self._picker
@@ -145,17 +152,17 @@ class Conformal(nn.Module):
         """As torch's, except that a state that is refused changes nothing."""
         self._parsed(state_dict, "")
         own = {k.removeprefix("model."): v for k, v in state_dict.items() if k.startswith("model.")}
-        self.model._try_loading(own, strict)
+        self.model.engine.try_loading(own, strict)
         return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         kinds, class_dim, fitted, report = self._parsed(state_dict, prefix)
-        self._freeze(kinds, class_dim)
-        self._store(fitted, report)
+        self.freeze(kinds, class_dim)
+        self.store(fitted, report)
         own = prefix + "fitted.", prefix + "conformal"
         others = {key: value for key, value in state_dict.items() if not key.startswith(own)}
         super()._load_from_state_dict(others, prefix, *arguments)
 
 
 def _after_loading(predictor: Conformal, incompatible_keys: Any) -> None:
-    predictor._weights = predictor.model._fingerprint()
+    predictor.accept_weights()

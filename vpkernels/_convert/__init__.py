@@ -1,7 +1,26 @@
-"""The converter: running a model on uncertain values. CONTRIBUTING.md follows one call through it.
+"""The module that users hold: its options, its storage and its compiling.
 
-Each part imports only those before it: core, copying, reference, rules, noise, methods, intercept,
-and then the files of this folder.
+Its `Engine` serves the packages above. They use only the names below.
 """
 
-from . import format_1  # noqa: F401
+from .choice import Candidate, Choice
+from .compiling import give_own_forward
+from .conversion import convert
+from .model import Converted, converted, twin_of
+from .storage.records import as_tensor, from_tensor
+from .storage.state import OwnState
+from .weight_var import checked_weight_var
+
+__all__ = [
+    "Candidate",
+    "Choice",
+    "Converted",
+    "OwnState",
+    "as_tensor",
+    "checked_weight_var",
+    "convert",
+    "converted",
+    "from_tensor",
+    "give_own_forward",
+    "twin_of",
+]

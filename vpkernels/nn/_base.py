@@ -59,6 +59,15 @@ class HasTerms(nn.Module):
 
     _terms: Mapping[str, Any] = {}  # by the result that they are for; replaced, never changed
 
+    @property
+    def fitted_terms(self) -> Mapping[str, Any]:
+        """For `calibrate`, which reads and replaces them."""
+        return self._terms
+
+    @fitted_terms.setter
+    def fitted_terms(self, terms: Mapping[str, Any]) -> None:
+        self._terms = terms
+
     def _corrected(self, step: Step, result: str = "out") -> Moments:
         return self._terms[result].applied_to(step) if result in self._terms else step.y
 

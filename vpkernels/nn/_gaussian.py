@@ -25,6 +25,10 @@ class GaussianWeights(Switchable):
     bias: Any
     _weights_are_drawn = False  # set on private copies, whose `weight` stands for one draw
 
+    def take_weights_as_drawn(self) -> None:
+        """For the converter's private copies: the layer then adds no noise of its own."""
+        self._weights_are_drawn = True
+
     def __init__(
         self,
         *args: Any,

@@ -111,7 +111,7 @@ class Recurrent(RecurrentOptions):
         self.flatten_parameters()
         return self
 
-    def _stack(self, noisy: bool) -> Stack:
+    def as_stack(self, noisy: bool) -> Stack:
         directions = 2 if self.bidirectional else 1
         weights = group_weights(self._flat_weights, self.num_layers * directions, self.bias)
         dropouts = self.dropout, self.input_dropout, self.recurrent_dropout
@@ -120,7 +120,7 @@ class Recurrent(RecurrentOptions):
         return Stack(CELLS[self.mode], weights, directions, *noise, self.tied, self.h_samples)
 
     def _run(self, x: Packed) -> Result:
-        stack = self._stack(noisy=self.training or self._propagation_on)
+        stack = self.as_stack(noisy=self.training or self._propagation_on)
         is_source = self._propagates and (self._has_own_dropout or self._dropout_given)
         if is_source or any(isinstance(value, Moments) for value in (x.data, x.h, x.c)):
             rho = 0.0 if self._terms else self.rho

@@ -84,8 +84,8 @@ def test_transformers_without_naming_a_module(kind, settings):
     net = Forward(lambda s, ids: s.inner(ids, **more).last_hidden_state[:, -1, :6], inner=inner)
     truth = mc_dropout(net, ids, samples=500)
     model = convert(net, method="sampling", samples=500)
-    assert std_error(model(ids), truth) < 0.12 and not model._estimator.why_looped
-    assert not model._estimator.copy.plan.needs_loop
+    assert std_error(model(ids), truth) < 0.12 and not model.engine.estimator.why_looped
+    assert not model.engine.estimator.copy.plan.limits.why_looped
     assert std_error(convert(net, method="adjoint")(ids), truth) < 0.2
 
 

@@ -45,7 +45,7 @@ def test_every_source_is_found_and_the_path_is_that_of_evaluation(name):
             layer.momentum = 1.0
     net(*args)  # settles the batch-norm statistics; the model stays in train()
     linearised, exact = convert(net, approx="taylor"), convert(net)
-    out, _, run = exact._run((args, {}), exact._request())
+    out, _, run = exact.engine.run((args, {}), exact.engine.request())
     assert len(run.sources) == SOURCES.get(name, 1)
     assert out.mean.isfinite().all() and out.var.isfinite().all() and out.var.any()
     if name != "tabular":  # layer norm's denominator includes the variance

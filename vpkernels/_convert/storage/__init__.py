@@ -1,0 +1,1 @@
+"""What a converted model stores (docs/api.md, "Stored formats")."""

@@ -1,1 +1,0 @@
-"""Sampling, calibration and comparison."""

@@ -1,0 +1,28 @@
+"""`calibrate`, `auto` and `compare`: fitting a model to its own MC dropout, and measuring it.
+
+Other packages use only the names below.
+"""
+
+from .adapter import layer_moments
+from .automatic import auto
+from .calibration import calibrate
+from .comparison import compare
+from .examples import Example, bar, on_device_of, read_batches, read_examples
+from .ranks import alone
+from .sampled_reference import monte_carlo
+from .timing import seconds_of
+
+__all__ = [
+    "Example",
+    "alone",
+    "auto",
+    "bar",
+    "calibrate",
+    "compare",
+    "layer_moments",
+    "monte_carlo",
+    "on_device_of",
+    "read_batches",
+    "read_examples",
+    "seconds_of",
+]

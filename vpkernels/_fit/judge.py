@@ -1,0 +1,91 @@
+"""Held-out rows with their sampled moments, against which `vp.auto` measures its candidates."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .._accuracy import Agreement, worst
+from .._moments import Moments
+from .._reference import Inputs
+from .disturb import disturbed
+from .examples import Budget, Example, bar, evidence_of
+from .sampled_reference import ReferenceSampler
+
+LEAST_VALUES = 8  # of each output, among the held-out rows
+SURENESS = 1.5  # an error counts as so many standard errors larger than it was measured to be
+
+
+def _is_finite(example: Example) -> bool:
+    return all(y.var.isfinite().all() for half in example.halves for y in half.moments)
+
+
+class Judge:
+    """The reference on as many held-out batches as the budget allows, and on disturbed ones."""
+
+    def __init__(
+        self,
+        reference: ReferenceSampler,
+        held: Sequence[Example],
+        samples: int,
+        budget: Budget,
+        progress: bool,
+    ) -> None:
+        self.held: list[Example] = []
+        for example in bar(held, progress, desc="reference", unit="batch"):
+            is_enough = self.held and min(self._values()) >= LEAST_VALUES
+            if is_enough and (samples * (len(self.held) + 1) > budget.passes or budget.is_spent()):
+                break
+            self.held.append(example._replace(halves=reference.halves(example.inputs, samples)))
+            self._check(self.held[-1])
+        if not any(y.var.any() for example in self.held for y in example.sampled):
+            raise ValueError(
+                "nothing in the model is random, so there is no uncertainty to estimate. It needs "
+                "dropout with p > 0, a vp.nn noise layer, weight_var or an uncertain input"
+            )
+        if min(self._values()) < LEAST_VALUES:
+            raise ValueError(
+                "too few rows: a fifth of them is held out, which gives "
+                f"{min(self._values())} values of an output, and at least {LEAST_VALUES} are "
+                "needed. Pass more batches; a few hundred rows measure an error well"
+            )
+        axis = reference.estimator.options.batch_dim
+        rows = [y.mean.movedim(axis, 0) for y in self.held[0].sampled if y.mean.dim() > 1]
+        self.width = sum(y.shape[1:].numel() for y in rows)  # the values in a row of the outputs
+        self.disturbed: dict[str, Example] = {}
+        self.notes: list[str] = []
+        for name, inputs in disturbed(self.held[0].inputs, 0).items():
+            self._add_disturbed(reference, name, inputs, max(samples // 4, 32))
+
+    def _values(self) -> list[int]:
+        counts = [
+            [example.counted(y).var.numel() for y in example.sampled] for example in self.held
+        ]
+        return [sum(by_batch) for by_batch in zip(*counts, strict=False)]
+
+    def _check(self, example: Example) -> None:
+        if not example.halves:
+            raise ValueError("the model has no floating-point output")
+        if not _is_finite(example):
+            raise ValueError("the model's own samples are not finite: check it and the batches")
+
+    def _add_disturbed(
+        self, reference: ReferenceSampler, name: str, inputs: Inputs, samples: int
+    ) -> None:
+        """A model that cannot take this disturbance is spared it, and the report says so."""
+        try:
+            example = Example(inputs, reference.halves(inputs, samples))
+            reason = None if _is_finite(example) else "its outputs are not finite"
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, LookupError, AssertionError) as error:
+            reason = f"{type(error).__name__}: {error}"
+        if reason is None:
+            self.disturbed[name] = example
+        else:
+            self.notes.append(f"The model was not tried on inputs {name} ({reason}).")
+
+    def measure(self, outputs: Callable[[Inputs], list[Moments]]) -> tuple[Agreement, float]:
+        """A candidate's worst output on held-out rows, and its worst error on disturbed ones."""
+        found = worst(evidence_of(outputs, self.held), SURENESS)
+        errors = [worst(evidence_of(outputs, [each])).error() for each in self.disturbed.values()]
+        return found, max(errors, default=0.0)

@@ -1,0 +1,43 @@
+"""The table of methods. A new method is a folder beside this file and a row in it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._compat import is_eager
+from .._rules import Method, Request
+from .adjoint.method import Adjoint
+from .forward.channels import PerChannel
+from .forward.method import Forward
+from .sampling.method import Sampling
+from .sampling.stacked import Stacked
+
+
+class MethodEntry(NamedTuple):
+    """What the rest of the converter needs to know about a method."""
+
+    make: Callable[[Request], Method]  # the method for one call
+    is_sampled: bool = False  # so it has all of the noise, and may fall back on a loop
+    exports: bool = False  # and compiles, and has gradients
+    can_be_calibrated: bool = False
+    passes_per_output: float = 0.0  # the least that each value in a row costs, in plain passes
+
+
+def _forward(request: Request) -> Method:
+    return PerChannel(request) if request.calibration.terms else Forward(request)
+
+
+def _sampling(request: Request) -> Method:
+    return Sampling(request) if is_eager() else Stacked(request)
+
+
+METHODS: dict[str, MethodEntry] = {
+    "forward": MethodEntry(_forward, exports=True, can_be_calibrated=True),
+    "adjoint": MethodEntry(Adjoint, passes_per_output=0.5),
+    "sampling": MethodEntry(_sampling, is_sampled=True, exports=True),
+}
+
+
+def method_entry(name: str) -> MethodEntry:
+    if name not in METHODS:
+        raise ValueError(f"method must be one of {list(METHODS)}, got {name!r}")
+    return METHODS[name]

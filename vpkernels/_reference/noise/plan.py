@@ -1,0 +1,64 @@
+"""What watching a model has shown."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._rules import Refusal
+from ..loop import Recipe
+
+
+class Limits(NamedTuple):
+    """Why a method may not run."""
+
+    state_refusal: Refusal | None = None  # the next call would read what this one wrote
+    one_pass_refusal: Refusal | None = None  # only sampling can have all of the noise
+    why_looped: str | None = None  # and sampling cannot be batched
+
+
+class Remarks(NamedTuple):
+    """What to tell the user."""
+
+    left_out: tuple[str, ...] = ()  # the noise of train() that the instrumented copy lacks
+    one_pass_warnings: tuple[str, ...] = ()
+    sampling_warnings: tuple[str, ...] = ()
+    drawing: Collection[str] = ()  # the paths of the modules that draw
+
+
+class Effects(NamedTuple):
+    """What a call does besides computing its output."""
+
+    random_functions: Collection[Callable[..., Any]] = ()
+    draws_in_evaluation: bool = False
+    uses_global_generators: bool = False  # it seeds torch's, or draws from Python's or NumPy's
+    written: Collection[Tensor] = ()  # the user's tensors that it writes to
+    writes_attributes: bool = False
+    changes_arguments: bool = False
+
+
+class Plan(NamedTuple):
+    """How to run a model with its noise on. `observe` makes one, and every method follows it."""
+
+    truth: Recipe  # for the reference: all of the noise
+    propagated: Recipe  # for the instrumented copy: flags alone, on the path of evaluation
+    plain: Recipe  # no noise, for the outputs that are not floating-point
+    limits: Limits = Limits()
+    remarks: Remarks = Remarks()
+    effects: Effects = Effects()
+    gives_probabilities: bool = False  # its last step, moves aside, is a softmax or a sigmoid
+    takes_our_recurrent_layers: bool = False  # it does not ask for the class of torch's
+    has_every_flag: bool = True  # False if a module is off whose flag may yet guard other noise
+
+    @property
+    def switches(self) -> tuple[Mapping[str, bool], Mapping[str, bool]]:
+        """All that decides which noise the instrumented copy has."""
+        return self.propagated.flags, self.propagated.dropout
+
+    def serves_as(self, other: "Plan") -> bool:
+        """Whether a run by this plan gives what one by `other` would."""
+        return (
+            self.switches == other.switches
+            and not any(other.limits)
+            and self.effects.changes_arguments >= other.effects.changes_arguments
+        )

@@ -1,0 +1,113 @@
+"""The types that the converter shares, and torch's calls translated into the verbs of a method.
+
+`core/` has the types, and `calls/` the rules. Other packages use only the names below.
+"""
+
+from .calls.activations import class_probabilities
+from .calls.affine import LINEAR, TIMES_MATRIX
+from .calls.table import (
+    Rule,
+    is_random,
+    is_write,
+    module_rules,
+    name_of,
+    named,
+    register_rule,
+    rule_of,
+    user_targets,
+)
+from .core.aliases import Overlay, Replay, assign, link, shares_memory
+from .core.errors import (
+    NeedsCalibration,
+    NeedsOption,
+    Refusal,
+    Unsupported,
+    UnsupportedObject,
+    describe,
+)
+from .core.method import (
+    Calibration,
+    Call,
+    Classified,
+    Context,
+    Layer,
+    Method,
+    NoRule,
+    Observer,
+    OnMoments,
+    Request,
+    Wanted,
+)
+from .core.options import Options, check_samples, make_options
+from .core.scope import Scope, active
+from .core.source import Distribution, Source
+from .core.structure import leaves, logits_in, map_leaves, moments_in, withheld_objects
+from .core.value import (
+    DERIVED,
+    OUT_OF_SIGHT,
+    REBIND,
+    Deferred,
+    Role,
+    Uncertain,
+    UncertainTensor,
+    is_plain,
+    like_of,
+)
+
+__all__ = [
+    "DERIVED",
+    "LINEAR",
+    "OUT_OF_SIGHT",
+    "REBIND",
+    "TIMES_MATRIX",
+    "Calibration",
+    "Call",
+    "Classified",
+    "Context",
+    "Deferred",
+    "Distribution",
+    "Layer",
+    "Method",
+    "NeedsCalibration",
+    "NeedsOption",
+    "NoRule",
+    "Observer",
+    "OnMoments",
+    "Options",
+    "Overlay",
+    "Refusal",
+    "Replay",
+    "Request",
+    "Role",
+    "Rule",
+    "Scope",
+    "Source",
+    "Uncertain",
+    "UncertainTensor",
+    "Unsupported",
+    "UnsupportedObject",
+    "Wanted",
+    "active",
+    "assign",
+    "check_samples",
+    "class_probabilities",
+    "describe",
+    "is_plain",
+    "is_random",
+    "is_write",
+    "leaves",
+    "like_of",
+    "link",
+    "logits_in",
+    "make_options",
+    "map_leaves",
+    "module_rules",
+    "moments_in",
+    "name_of",
+    "named",
+    "register_rule",
+    "rule_of",
+    "shares_memory",
+    "user_targets",
+    "withheld_objects",
+]
