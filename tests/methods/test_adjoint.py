@@ -254,7 +254,7 @@ def test_hugging_face_models_with_padding(family, options):
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_a_whole_lstm_layer_equals_its_unrolled_steps_and_sampling(bidirectional, monkeypatch):
+def test_an_lstm_with_every_kind_of_noise_agrees_with_sampling(bidirectional):
     noise = {"dropout": 0.1, "input_dropout": 0.1, "recurrent_dropout": 0.3}
     lstm = vp.nn.LSTM(6, 8, 2, bidirectional=bidirectional, **noise)
     for weight in lstm.parameters():
@@ -268,7 +268,3 @@ def test_a_whole_lstm_layer_equals_its_unrolled_steps_and_sampling(bidirectional
     inputs = torch.randn(5, 3, 6), 0.3 * torch.randn(2 + 2 * bidirectional, 3, 8)
     whole = convert(net, method="adjoint")(*inputs)
     assert_as_sampled(whole, mc_dropout(net, *inputs), 0.15)
-    uncertain = inputs[0], vp.Moments(inputs[1], torch.full_like(inputs[1], 0.1))
-    whole = convert(net, method="adjoint")(*uncertain)
-    monkeypatch.setattr("vpkernels._methods.adjoint.method.is_linearisable", lambda *_: False)
-    assert_same(whole, convert(net, method="adjoint")(*uncertain), rtol=1e-3, atol=1e-6)

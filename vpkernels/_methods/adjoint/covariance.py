@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._moments import var_dtype
 from .gradients import Gradients, Graph, Noise, SharedUse
-from .rows import Layout, guess_by_scaling, locate_by_zeroing, slices
+from .rows import Layout, locate_by_zeroing, slices
 
 _HELD_ELEMENTS = 1 << 27  # gradients kept at one time
 _MOST_ROW_WORK = 1 << 36  # elements of gradient, over all the passes for single rows
@@ -99,9 +99,6 @@ class _Accumulator:
                     products = stacked[:, : len(grads)] @ stacked[:, other.start - other.stop :].mT
                     self.total[:, block, other].index_add_(0, owners, products)
 
-    def variances(self) -> Tensor:
-        return self.total.diagonal(dim1=1, dim2=2) if self.full else self.total
-
     def result(self) -> Tensor:
         return self.total.triu() + self.total.triu(1).mT if self.full else self.total
 
@@ -135,11 +132,6 @@ def output_covariance(graph: Graph, noises: Sequence[Noise], full: bool) -> Tens
         if len(y) == 1 or not used:
             sums.add(noises, [Layout(None, everyone.long() * 0)] * len(used), everyone, first)
             return sums.result()
-        if guess := guess_by_scaling(graph, noises):
-            sums.add(noises, guess.layouts, everyone, first)
-            if guess.explains(sums.variances()):
-                return sums.result()
-            sums.total.zero_()
         layouts = locate_by_zeroing(graph, noises)
         variables = [id(getattr(noise, "variable", noise)) for noise in noises]
         mixed = {v for v, layout in zip(variables, layouts, strict=True) if layout is None}

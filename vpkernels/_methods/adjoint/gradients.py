@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._moments import widen
 
 _BATCHED_ELEMENTS = 1 << 20  # up to here passes are batched; beyond, that only spoils the cache
-_BATCHED_IN_STEPS = 1 << 24  # a recurrent layer works on one step at a time, with many small calls
 _FLOAT16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0)
 
 
@@ -18,7 +17,6 @@ class Injection(NamedTuple):
 
     tensor: Tensor
     std: Tensor
-    has_steps: bool = False
 
 
 class SharedUse(NamedTuple):
@@ -45,9 +43,7 @@ class Graph(NamedTuple):
 
     def backward(self, noises: Sequence[Noise], cotangents: Tensor) -> Gradients:
         tensors = [noise.tensor for noise in noises]
-        has_steps = any(isinstance(noise, Injection) and noise.has_steps for noise in noises)
-        most = _BATCHED_IN_STEPS if has_steps else _BATCHED_ELEMENTS
-        batch = max(1, most // max(1, sum(t.numel() for t in tensors)))
+        batch = max(1, _BATCHED_ELEMENTS // max(1, sum(t.numel() for t in tensors)))
         found: Gradients = []
         for part in cotangents.split(batch):
             batched = len(part) > 1

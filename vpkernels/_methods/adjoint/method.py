@@ -31,11 +31,9 @@ from ..._rules import (
 )
 from ...functional._checks import pair
 from ...functional._softmax import softmax_through
-from ...nn._stack import Packed, Result, Stack
 from ..moments import MomentMethod, Payload, noise_moments
 from .gradients import Injection, Noise
 from .linearise import linearised
-from .lstm import is_linearisable, linearised_layer, run_layers
 from .outputs import Output, Outputs, Softmax, UntrustedGradient
 from .shared import parameter_use, word_use
 
@@ -248,22 +246,6 @@ class Adjoint(MomentMethod):
         if is_single and (softmax := x.payload(self).softmax):
             out.payload(self).softmax = softmax._replace(since=(*softmax.since, move))
         return out
-
-    def recurrent(self, stack: Stack, x: Packed) -> Result:
-        if not is_linearisable(stack, x):
-            return super().recurrent(stack, x)
-        return self.context.traced(run_layers, stack, x, self._lstm_layer)
-
-    def _lstm_layer(self, stack: Stack, index: int, *inputs: Any) -> tuple[Any, Any]:
-        def layer() -> tuple[Any, Any]:
-            x, h, c, weights = map_leaves(self.open, (*inputs, stack.weights[index]))
-            options = stack.recurrent_dropout, self.context.approx()
-            out, last_c, noises = linearised_layer(x, h, c, weights, *options)
-            self.noises += noises
-            self.is_linearised = False
-            return self.close(out), self.close(last_c)
-
-        return self.context.as_rule(layer)
 
     def attention(self, attend: Callable[[Callable[..., Any]], Any]) -> Any:
         return attend(self._weights)

@@ -1,9 +1,7 @@
 """Which row of the output each slice of a noise tensor feeds, if only one.
 
-Two probes tell, and neither has a tolerance that rounding could use up. Scaling a row's cotangent
-by a power of two scales the gradients of its own slices exactly, in any dtype and with TF32: that
-takes two or three passes, but tests only the usual layouts, and misses a leak below the rounding
-error. Zeroing it makes them exactly zero: about log₂(rows) + 2 passes, for any layout and scale.
+Zeroing a row's cotangent makes the gradients of its own slices exactly zero, in any dtype and with
+TF32. So about log₂(rows) + 2 backward passes tell, and need no tolerance.
 """
 
 import itertools
@@ -14,12 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._moments import var_dtype, widen
-from .gradients import Graph, Injection, Noise
-
-_EXPONENTS = 32  # with the sign, a pass tells 64 rows apart
-_VISIBLE_LEAK = 1e-8  # as a share of the smallest variance; none at all shows in exact arithmetic
-_HIDDEN_LEAK = 1e-3
+from .gradients import Graph, Noise
 
 
 class Layout(NamedTuple):
@@ -55,61 +48,6 @@ def irregular_like(y: Tensor) -> Tensor:
 def _finite(grad: Tensor) -> Tensor:
     """A NaN in one row must not hide the layout of the others."""
     return grad.nan_to_num(0, 0, 0)
-
-
-def _rounding(graph: Graph) -> float:
-    eps = max(torch.finfo(dtype).eps for dtype in graph.dtypes if dtype.is_floating_point)
-    return eps if graph.y.is_cpu else max(eps, 2**-10)  # cuDNN takes TF32 unless told not to
-
-
-class Guess(NamedTuple):
-    """Layouts found by scaling the rows, with the evidence by which they are accepted."""
-
-    layouts: list[Layout]
-    leak: Tensor  # the variance that went to other rows than these
-    rounding: float
-
-    def explains(self, variances: Tensor) -> bool:
-        least, total = variances.nan_to_num(math.inf).min(), _finite(variances).sum()
-        is_exact = self.leak <= _VISIBLE_LEAK * least
-        return bool(is_exact & (self.rounding**2 * total <= _HIDDEN_LEAK * least))
-
-
-def guess_by_scaling(graph: Graph, noises: Sequence[Noise]) -> Guess | None:
-    y, rounding = graph.y, _rounding(graph)
-    candidates = [list(_usual_layouts(noise.tensor, len(y))) for noise in noises]
-    if (
-        rounding**2 * y.numel() > _HIDDEN_LEAK
-        or torch.float16 in graph.dtypes
-        or not all(candidates)
-    ):
-        return None
-    base, places = 2 * _EXPONENTS, [1]
-    while places[-1] * base < len(y):
-        places.append(places[-1] * base)
-    digits = torch.stack(
-        [torch.arange(len(y), device=y.device) // place % base for place in places]
-    )
-    scales = ((1 - digits % 2 * 2) << digits // 2).to(var_dtype(y.dtype)) / 2 ** (_EXPONENTS // 2)
-    cotangents = torch.cat([torch.ones_like(scales[:1]), scales])[..., None] * irregular_like(y)
-    plain, *scaled = graph.backward(noises, cotangents)
-
-    def leak(i: int, layout: Layout) -> Iterator[Tensor]:
-        noise, grad = noises[i], widen(plain[i])
-        shape = [-1 if axis == layout.axis else 1 for axis in range(grad.dim())]
-        for scale, grads in zip(scales, scaled, strict=True):
-            gap = _finite(torch.addcdiv(grad, grads[i], scale[layout.rows].view(shape), value=-1))
-            # How a shared variable's gradient follows from this one is not known here.
-            yield (
-                _finite(gap * noise.std).square().sum()
-                if isinstance(noise, Injection)
-                else gap.any() * 1e30
-            )
-
-    leaks = [torch.stack([sum(leak(i, c)) for c in some]) for i, some in enumerate(candidates)]  # type: ignore[misc]
-    best = torch.stack([some.argmin() for some in leaks]).tolist()
-    total = torch.stack([some.min() for some in leaks]).sum()
-    return Guess([some[k] for some, k in zip(candidates, best, strict=True)], total, rounding)
 
 
 def locate_by_zeroing(graph: Graph, noises: Sequence[Noise]) -> list[Layout | None]:
