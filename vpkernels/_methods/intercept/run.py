@@ -1,7 +1,7 @@
 """One call of a converted model: the torch function mode that sends uncertain values to rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -60,6 +60,10 @@ def _uncertain_in(values: Any, found: list[Uncertain]) -> list[Uncertain]:
 
 def _trackable(value: Any) -> Any:
     return value.clone() if is_plain(value) and value.is_inference() else value
+
+
+def _attribute(value: Uncertain, name: str) -> Any:
+    return DERIVED[name](value) if name in DERIVED else getattr(value, name)
 
 
 def _holds_uncertain(value: Any) -> bool:
@@ -174,26 +178,18 @@ class Run(TorchFunctionMode):
         return value if self.overlay.is_empty else self.overlay.find(self.method, value)
 
     def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if func is REBIND:
-            raise self.error(
-                'assigns to .data of an uncertain value. Use copy_, or method="sampling"'
-            )
-        if func is OUT_OF_SIGHT:
-            self.refusal = self.error(
-                f"hands an uncertain value to {args[0]} in TorchScript or compiled code, where its "
-                'variance cannot follow. Use the Python code, or vp.convert(net, method="sampling")'
-            )
-            raise self.refusal
+        """One torch call of the model. torch runs it, unless it has to do with noise."""
+        if func is REBIND or func is OUT_OF_SIGHT:
+            self._refuse_what_cannot_be_seen(func, args)
         rule = rule_of(func)
         if self.is_eager:
             self.path.add((self.scope.path, func))
         if not self.overlay.is_empty and not self.in_rule:
             args, kwargs = self.as_rule(map_leaves, self.current, (args, kwargs), records=False)
         operands = _uncertain_in(args, _uncertain_in(kwargs.values(), []))
-        draws = is_random(func) or (self.is_eager and func in self.plan.effects.random_functions)
         if operands and getattr(func, "__name__", "") == "__get__":
-            name = func.__self__.__name__
-            return DERIVED[name](args[0]) if name in DERIVED else getattr(args[0], name)
+            return _attribute(args[0], func.__self__.__name__)
+        draws = is_random(func) or (self.is_eager and func in self.plan.effects.random_functions)
         if operands or draws or (rule is not None and rule.is_source):
             call = Call(func, args, kwargs, is_write(func, rule, args, kwargs), draws)
             result = self.as_rule(self._apply, call, rule, operands)
@@ -202,6 +198,52 @@ class Run(TorchFunctionMode):
         if self.is_eager and (kwargs.get("out") is not None or is_write(func, rule, args, kwargs)):
             self.as_rule(self._before_write, kwargs.get("out", args[:1]), records=False)
         return func(*args, **kwargs)
+
+    def _apply(self, call: Call, rule: Rule | None, operands: list[Uncertain]) -> Any:
+        """The call's result by its rule, or else by the method's fallback."""
+        self._check_call(call, operands)
+        if rule is not None and rule.shape_only:
+            others = call.args[1:], tuple(call.kwargs.values())
+            if rule.takes_masks or not _uncertain_in(others, []):
+                return call.on(like_of)
+            rule = None
+        if rule is not None and (views := unread_views(self.method, call, rule, operands)):
+            return views[0]
+        if rule is None or (self.method.is_exact and not rule.is_exact):
+            return self._fallback(call, rule, operands, "")
+        try:
+            result = self._by_rule(call, rule, operands)
+        except NoRule as reason:
+            return self._fallback(call, rule, operands, reason.args[0])
+        if result is NotImplemented or (call.args and result is call.args[0]):
+            return result
+        return self._placed(result, call, rule, operands if rule.is_view else [])
+
+    def _by_rule(self, call: Call, rule: Rule, operands: list[Uncertain]) -> Any:
+        for value in operands:
+            self._check_operand(value, rule)
+            if not (value.like.is_floating_point() or rule.takes_masks):
+                raise NoRule(f"of dtype {value.like.dtype}")
+        result = self.method.apply_rule(rule, call, operands)
+        is_new = not (result is NotImplemented or (call.args and result is call.args[0]))
+        if self.method.has_own_layout and is_new and not rule.is_view:
+            self.method.after_rule(call, result)
+        return result
+
+    def _fallback(
+        self, call: Call, rule: Rule | None, operands: list[Uncertain], reason: str
+    ) -> Any:
+        if call.draws and not self.method.is_exact:
+            raise self.error(self._no_rule_for_draws(name_of(call.func))) from None
+        for value in operands:
+            self._check_operand(value, None)
+        return self._placed(self.method.fallback(call, reason), call, rule, operands)
+
+    def _placed(self, result: Any, call: Call, rule: Rule | None, parents: list[Uncertain]) -> Any:
+        """The result where torch would put it: in the call's target, or as a view of a parent."""
+        if call.writes:
+            return self.write(call.args[0], result)
+        return linked(self.method, call, rule, result, parents) if parents else result
 
     def _before_write(self, targets: Any) -> None:
         for tensor in filter(is_plain, leaves(targets)):
@@ -238,6 +280,8 @@ class Run(TorchFunctionMode):
         finally:
             self.in_rule = False
 
+    # What cannot be followed
+
     def _check_operand(self, value: Uncertain, rule: Rule | None) -> None:
         if value.role is Role.INDEX:
             raise self.error(
@@ -247,54 +291,31 @@ class Run(TorchFunctionMode):
         if value.role is Role.UNIFORM and not (rule is not None and rule.takes_masks):
             raise self.error(self._no_rule_for_draws("torch.rand, other than for a mask"))
 
-    def _apply(self, call: Call, rule: Rule | None, operands: list[Uncertain]) -> Any:
-        func, args, kwargs, writes, draws = call
+    def _check_call(self, call: Call, operands: list[Uncertain]) -> None:
         for value in operands:
             if value.maker is not None and value.maker is not self.method:
                 raise self.error(
                     "uses an uncertain value kept from an earlier call. Pass state as an argument "
                     "and return the new one, or run the whole sequence in one call"
                 )
-        if func in _DIFFERENTIATING:
+        if call.func in _DIFFERENTIATING:
             raise self.error(
                 "differentiates an uncertain value in its forward, which only sampling follows. "
                 'Use method="sampling"'
             )
-        if rule is not None and rule.shape_only:
-            if not _uncertain_in((args[1:], tuple(kwargs.values())), []) or rule.takes_masks:
-                return call.on(like_of)
-            rule = None
-        if kwargs.get("out") is not None:
-            raise self.error(f"passes out= to {name_of(func)}, which cannot hold a variance")
-        if (
-            rule is not None
-            and rule.is_view
-            and (views := unread_views(self.method, call, rule, operands))
-        ):
-            return views[0]
-        try:
-            if rule is None or (self.method.is_exact and not rule.is_exact):
-                raise NoRule("")
-            for value in operands:
-                self._check_operand(value, rule)
-                if not (value.like.is_floating_point() or rule.takes_masks):
-                    raise NoRule(f"of dtype {value.like.dtype}")
-            result, may_alias = self.method.apply_rule(rule, call, operands), rule.is_view
-            if result is NotImplemented or (args and result is args[0]):
-                return result
-            if self.method.has_own_layout and not may_alias:
-                self.method.after_rule(call, result)
-        except NoRule as reason:
-            if draws and not self.method.is_exact:
-                raise self.error(self._no_rule_for_draws(name_of(func))) from None
-            for value in operands:
-                self._check_operand(value, None)
-            result, may_alias = self.method.fallback(call, reason.args[0]), True
-        if writes:
-            return self.write(args[0], result)
-        return (
-            linked(self.method, call, rule, result, operands) if may_alias and operands else result
+        if call.kwargs.get("out") is not None:
+            raise self.error(f"passes out= to {name_of(call.func)}, which cannot hold a variance")
+
+    def _refuse_what_cannot_be_seen(self, func: Any, args: tuple) -> NoReturn:
+        if func is REBIND:
+            raise self.error(
+                'assigns to .data of an uncertain value. Use copy_, or method="sampling"'
+            )
+        self.refusal = self.error(
+            f"hands an uncertain value to {args[0]} in TorchScript or compiled code, where its "
+            'variance cannot follow. Use the Python code, or vp.convert(net, method="sampling")'
         )
+        raise self.refusal
 
     # The Context
 

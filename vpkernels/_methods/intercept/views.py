@@ -47,9 +47,9 @@ def linked(
 def unread_views(method: Method, call: Call, rule: Rule, operands: list[Uncertain]) -> list[Any]:
     """The result, if it is views of a value that has been written to. They are read when they are
     used: reading a whole buffer to take one step's view of it would make a loop quadratic."""
-    if len(operands) != 1 or not (
-        operands[0].is_stale() and call.args and call.args[0] is operands[0]
-    ):
+    if not rule.is_view or len(operands) != 1 or not call.args:
+        return []
+    if call.args[0] is not operands[0] or not operands[0].is_stale():
         return []
     parent, likes = operands[0], call.on(like_of)
     if not all(shares_memory(like, parent.like) for like in leaves(likes)):
