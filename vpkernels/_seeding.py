@@ -122,6 +122,12 @@ class Generators:
             self._by_device[device] = torch.Generator(device).manual_seed(seed)
         return self._by_device[device]
 
+    def state(self) -> dict[torch.device, torch.Tensor]:
+        return {device: generator.get_state() for device, generator in self._by_device.items()}
+
+    def set_state(self, state: dict[torch.device, torch.Tensor]) -> None:
+        self._by_device = {d: torch.Generator(d).set_state(own) for d, own in state.items()}
+
     def key(self) -> int:
         """A new seed for something else."""
         host = torch.device("cpu")

@@ -12,7 +12,17 @@ from truth import Forward, assert_as_sampled, assert_same, convert, mc_dropout, 
 
 import vpkernels as vp
 from vpkernels._fit.plain_sampling import Timing
+from vpkernels._methods import sampler
 from vpkernels._methods.sampling import tape
+
+
+@pytest.fixture(autouse=True)
+def loops(monkeypatch):
+    """The calls that were sampled by a loop. A test that expects some takes them off the list."""
+    found, looped = [], sampler.looped
+    monkeypatch.setattr(sampler, "looped", lambda *call: found.append(call) or looped(*call))
+    yield found
+    assert not found, "the samples were not batched"
 
 
 def sampling(net, samples=30, **options):
@@ -58,7 +68,7 @@ def test_a_seed_fixes_the_result_whatever_the_chunks_and_leaves_the_generator(mo
     model, state = sampling(net, seed=3), torch.get_rng_state()
     first = model(x)
     monkeypatch.setitem(tape._CHUNK_BYTES, "cpu", 1)
-    assert_same(model(x), first)
+    assert_same(sampling(net, seed=3)(x), first)
     assert torch.equal(torch.get_rng_state(), state)
     unseeded = sampling(net)
     assert not torch.equal(unseeded(x).var, unseeded(x).var)
@@ -71,7 +81,7 @@ def test_all_before_the_noise_runs_once_and_the_rest_in_chunks():
     with torch.profiler.profile(record_shapes=True) as profile:
         model(x)
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::linear"]
-    assert shapes == [[4, 7], [4, 5], [30, 4, 5]]
+    assert shapes == [[4, 7], [30, 4, 5]]
 
 
 @torch.no_grad()
@@ -125,22 +135,21 @@ LOOPED = {
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", [*BATCHED, *LOOPED])
-def test_it_has_the_distribution_of_the_plain_loop(name):
+def test_it_has_the_distribution_of_the_plain_loop(name, loops):
     net, x = {**BATCHED, **LOOPED}[name]().eval(), torch.randn(3, 2, 4)
     model = sampling(net, 2000)
     is_training = lambda m: "BatchNorm" not in getattr(m, "original_name", type(m).__name__)  # noqa: E731
     assert_as_sampled(model(x), mc_dropout(net, x, samples=2000, train=is_training), 0.05)
-    assert (model.engine.run(((x,), {}), model.engine.request()).run is not None) == (
-        name in BATCHED
-    )
+    assert bool(loops) == (name in LOOPED)
+    loops.clear()
     assert not any(module.training for module in net.modules())
 
 
-@pytest.mark.parametrize("loops", [False, True])
-def test_outputs_weight_var_uncertain_inputs_and_covariance(loops):
+@pytest.mark.parametrize("branches", [False, True])
+def test_outputs_weight_var_uncertain_inputs_and_covariance(branches, loops):
     layer, x = nn.Linear(3, 2), random_moments(4, 3)
     net = Forward(
-        lambda s, x: {"y": s.layer(x if not loops or x.sum() < 1e9 else 0), "n": 1}, layer=layer
+        lambda s, x: {"y": s.layer(x if not branches or x.sum() < 1e9 else 0), "n": 1}, layer=layer
     )
     variances = {"layer.weight": torch.full((2, 3), 0.1)}
     model = sampling(net, 6000, weight_var=variances, outputs=lambda out: out["y"].T, batch_dim=1)
@@ -148,6 +157,8 @@ def test_outputs_weight_var_uncertain_inputs_and_covariance(loops):
     exact = (layer.weight * x.var[:, None] @ layer.weight.T + from_weights).detach()
     torch.testing.assert_close(model.covariance(x), exact, rtol=0, atol=0.08 * exact.max().item())
     torch.testing.assert_close(model(x).var.T, exact.diagonal(0, 1, 2), rtol=0.1, atol=0)
+    assert bool(loops) == branches
+    loops.clear()
 
 
 def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch):
@@ -158,7 +169,7 @@ def test_calibrate_and_compare_batch_only_what_agrees_with_the_loop(monkeypatch)
     monkeypatch.setattr(sys.modules[vp.compare.__module__], "fastest_sampling", lambda *_: untimed)
     assert vp.compare(convert(net), x, seed=0).std_error < 0.03 and len(calls) < 110
     broken = lambda x, samples, *_: 3 * F.dropout(x.expand(len(samples), *x.shape[1:]))  # noqa: E731
-    monkeypatch.setattr("vpkernels._methods.sampling.method.sampled_dropout", broken)
+    monkeypatch.setattr("vpkernels._methods.sampling.base.sampled_dropout", broken)
     assert vp.compare(convert(net), x, seed=0).std_error < 0.03 and len(calls) > 400
 
 
@@ -177,3 +188,32 @@ def test_running_out_of_memory_halves_the_chunk():
         with pytest.raises(torch.OutOfMemoryError):
             model(x)
     assert_same(model(x), expected)
+
+
+def test_a_fault_in_the_sampler_is_raised_and_not_hidden_by_the_loop(monkeypatch):
+    def faulty(*arguments):
+        raise NameError("a fault")
+
+    monkeypatch.setattr("vpkernels._methods.sampling.base.sampled_dropout", faulty)
+    with pytest.raises(NameError, match="a fault"):
+        sampling(nn.Dropout())(torch.ones(4))
+
+
+@pytest.mark.parametrize("samples", [7, 30])
+def test_a_small_call_is_stacked_and_gives_what_the_tape_gave(samples):
+    net, x = BATCHED["transformer"](), torch.randn(3, 2, 4)
+    engine = sampling(net, samples, seed=1).engine
+    first, second = (engine.run(((x,), {}), engine.request()) for _ in range(2))
+    assert [type(found.run.method).__name__ for found in (first, second)] == ["Taped", "Stacked"]
+    assert_same(second.output, first.output, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("a branch", "reads a random value"), ("TorchScript inside", "TorchScript")],
+)
+def test_the_report_says_why_a_model_loops(name, reason, loops):
+    model = vp.convert(LOOPED[name]())
+    model(torch.randn(16, 4))
+    assert reason in model.report.why_looped and "A loop draws" in str(model.report)
+    loops.clear()

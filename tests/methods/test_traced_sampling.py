@@ -2,6 +2,7 @@
 
 import threading
 
+import measure
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,13 +39,12 @@ def test_gradients_are_those_of_the_sampled_moments(samples, monkeypatch):
     assert torch.autograd.gradcheck(moments, (x, net.a.weight, net.b.bias))
 
 
-def test_the_forward_pass_keeps_no_sample_and_a_loop_says_that_it_has_no_gradients():
-    kept, net, x = [], mlp(), torch.randn(5, 4)
-    model = sampling(net, 100, seed=None)
-    model(x)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        model(x)
-    assert all(any(t is p for p in net.parameters()) for t in kept)
+def test_the_forward_pass_keeps_no_sample_and_a_loop_says_that_it_has_no_gradients(monkeypatch):
+    monkeypatch.setitem(tape._CHUNK_BYTES, "cpu", 2000)
+    net, x = mlp(), torch.randn(5, 4)
+    few, many = (sampling(net, samples, seed=None) for samples in (32, 320))
+    few(x), many(x)
+    assert measure.saved_bytes(lambda: many(x)) == measure.saved_bytes(lambda: few(x))
     branching = Forward(lambda s, x: s.net(x) if torch.rand(()) < 2 else x, net=net)
     with pytest.raises(vp.Refusal, match="no gradients"):
         (sampling(branching)(x).var.sum() + net[0].weight.sum()).backward()
@@ -124,3 +124,13 @@ def test_compare_does_not_share_the_samplers_draws():
     model = sampling(nn.Sequential(nn.Dropout(), nn.Linear(64, 64)))
     report = vp.compare(model, torch.randn(64, 64), seed=0, samples=60)
     assert report.std_error == pytest.approx(58**-0.5, abs=0.02)
+
+
+def test_a_cnn_exports_with_a_dynamic_batch():
+    layers = nn.Conv2d(1, 4, 3), nn.Dropout(), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    net, x = nn.Sequential(*layers, nn.Linear(16, 3)).eval(), torch.randn(16, 1, 6, 6)
+    model = sampling(net, 192)
+    model(x)
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(model, (x[:5],), dynamic_shapes=shapes).module()
+    assert_as_sampled(program(x), mc_dropout(net, x, samples=1000), 0.09)

@@ -15,6 +15,7 @@ class Verdict(NamedTuple):
         rows: How many different rows the errors were measured on. Below 8 they are provisional.
         refusal: Why `checked` refused the model, if it did.
         samples: How many the sampling method takes, where it runs in place of `checked`.
+        why_looped: Why the samples are drawn by a slow loop, if they are.
     """
 
     method: str
@@ -26,6 +27,7 @@ class Verdict(NamedTuple):
     rows: int
     refusal: str | None = None
     samples: int | None = None
+    why_looped: str | None = None
 
     def __repr__(self) -> str:
         if self.refusal is not None:
@@ -37,8 +39,11 @@ class Verdict(NamedTuple):
                 f"{self.std_error:.2f} and its mean error {self.mean_error:.2f}, where "
                 f"{self.limit:.2f} is the limit."
             )
-        if self.samples is None:
-            return finding
-        return (
-            f"{finding} So the model takes {self.samples} samples. vp.auto may find a faster way."
-        )
+        sentences = [finding]
+        if self.samples is not None:
+            sentences.append(
+                f"So the model takes {self.samples} samples. vp.auto may find a faster way."
+            )
+        if self.why_looped is not None:
+            sentences.append(f"A loop draws the samples one by one, since {self.why_looped}.")
+        return " ".join(sentences)

@@ -62,6 +62,8 @@ class Engine:
 
     def report(self) -> Choice | Verdict | None:
         verdict = self.current_check().verdict
+        if verdict is not None and verdict.method == "sampling":
+            verdict = verdict._replace(why_looped=self.estimator.reason_for_a_loop())
         is_confirmed = self._choice is not None and (verdict is None or verdict.is_close)
         return self._choice if is_confirmed and self._fitted_to == self.fingerprint() else verdict
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,14 +23,13 @@ from .._rules import (
     Options,
     Refusal,
     Request,
-    Unsupported,
     UnsupportedObject,
     describe,
     map_leaves,
 )
 from .intercept.instrumented import InstrumentedCopy
 from .intercept.run import Run
-from .resampling import attached, gradient_sources
+from .no_gradients import gradient_sources, without_gradients
 from .table import method_entry
 
 _WITH_WEIGHT_RULE = (nn.Linear, nn.modules.conv._ConvNd)
@@ -89,7 +88,14 @@ class Estimator:
             raise self.refusal
         self.copy = InstrumentedCopy(net, options)
         self.plans = PlanCache(net, options) if plans is None else plans
-        self.why_looped: Exception | None = None  # once sampling has failed to batch the model
+        self.why_looped: str | None = None  # once sampling has failed to batch the model
+        # For the inputs' ranks, the largest sizes and number of samples known to fit in one chunk.
+        self.small_calls: dict[tuple[int, ...], tuple[int, ...]] = {}
+
+    def reason_for_a_loop(self) -> str | None:
+        """Why the samples of some call so far could not be batched."""
+        reasons = [plan.limits.why_looped for plan in self.plans.by_form.values()]
+        return next(filter(None, [self.why_looped, *reasons]), None)
 
     def planned(self, inputs: Inputs, estimate: Callable[[Plan], Estimate]) -> Estimate:
         """Calls `estimate` with the inputs' plan, and again if their path needs another."""
@@ -108,14 +114,12 @@ class Estimator:
         if method_entry(method).exports:
             return found
 
-        def refuse(*_: Any) -> NoReturn:  # or the rest of a loss would give a gradient in silence
-            raise Unsupported(
-                f"the {method} method has no gradients. Use the forward method or sampling, or "
-                "call the model under torch.no_grad()"
-            )
-
+        reason = (
+            f"the {method} method has no gradients. Use the forward method or sampling, or call "
+            "the model under torch.no_grad()"
+        )
         sources = gradient_sources(self.copy.attributes.tensors, inputs)
-        return found._replace(output=attached(found.output, sources, refuse)) if sources else found
+        return found._replace(output=without_gradients(found.output, sources, reason))
 
     def run(self, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
         is_sampled = method_entry(request.options.method).is_sampled

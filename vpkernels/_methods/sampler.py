@@ -1,18 +1,18 @@
 """Driving the sampling method: in batches where the model allows it, and else by the reference."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import is_eager, leaving_modes_clean, version_of
+from .._compat import is_eager, leaving_modes_clean
 from .._moments import Moments
-from .._reference import Inputs, Plan, Recipe, Reference, deep_copy, reachable, tensors_in
+from .._reference import Inputs, Plan, Recipe, Reference, is_flat, reachable, tensors_in
 from .._rules import (
     NeedsOption,
     Observer,
@@ -25,8 +25,10 @@ from .._rules import (
 )
 from .._seeding import Generators, next_key, seeded
 from .estimator import Estimate, Estimator
-from .resampling import attached, gradient_sources, resampled_gradients
-from .sampling.statistics import GroupedMoments, group_size
+from .no_gradients import gradient_sources, without_gradients
+from .sampling.statistics import GroupedMoments
+from .sampling.tape import Unbatchable
+from .sampling.taped import Taped
 from .table import method_entry
 
 
@@ -44,19 +46,20 @@ def estimate(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate
 def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
     """The sampled moments of the model's output, with gradients where they are recorded."""
     sources = gradient_sources(estimator.copy.attributes.tensors, inputs)
-    if sources and request.options.seed is None:
-        request = request._replace(
-            options=dataclasses.replace(request.options, seed=next_key(None))
-        )
+    if sources and request.options.seed is None:  # the backward pass must repeat the draws
+        options = dataclasses.replace(request.options, seed=next_key(None))
+        request = request._replace(options=options)
 
     def by_plan(plan: Plan) -> Estimate:
         return _batched_or_looped(estimator, plan, inputs, request)
 
     found = leaving_modes_clean(lambda: estimator.planned(inputs, by_plan), lambda: None)
-    if not sources:
+    if found.run is not None and not request.wanted.is_covariance:
         return found
-    pull_back = _pull_back(estimator, found, inputs, request, sources)
-    return found._replace(output=attached(found.output, sources, pull_back))
+    why = found.plan.limits.why_looped or estimator.why_looped
+    cause = f"the model is sampled by a loop, since {why}" if why else "they are a covariance"
+    reason = f"these sampled moments have no gradients: {cause}"
+    return found._replace(output=without_gradients(found.output, sources, reason))
 
 
 def _batched_or_looped(
@@ -64,75 +67,45 @@ def _batched_or_looped(
 ) -> Estimate:
     if plan.limits.state_refusal is not None:
         raise copy.copy(plan.limits.state_refusal)
-    failure = None
-    if not (plan.limits.why_looped or estimator.why_looped):
+    why_looped = plan.limits.why_looped or estimator.why_looped
+    if why_looped is None:
         try:
             return _batched(estimator, plan, inputs, request)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # if the fault is the model's own, the loop raises it again
-            failure = error.with_traceback(None)
+        except (Unbatchable, Unsupported) as cause:  # the two ways in which a run declines a model
+            why_looped = str(cause).split(". ")[0]
     if not is_eager():
         raise Unsupported(
-            "this model is sampled by a loop, which only eager mode can run"
-        ) from failure
+            f"this model is sampled by a loop, which only eager mode can run: {why_looped}"
+        )
     output = looped(estimator, plan, inputs, request)
-    estimator.why_looped = estimator.why_looped or failure
+    if plan.limits.why_looped is None:
+        estimator.why_looped = why_looped
     return Estimate(output, plan, None)
 
 
 def _batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_eager()):
-        found = estimator.run(plan, inputs, request)
-    if found.run is None or not found.run.method.has_random_integers:
+    """By the tape, unless that has shown that calls of this size fit in one chunk."""
+    if not is_eager():
+        return estimator.run(plan, inputs, request)
+    shapes = [tensor.shape for tensor in tensors_in(inputs)]
+    ranks, sizes = tuple(map(len, shapes)), (request.options.samples, *itertools.chain(*shapes))
+    known = estimator.small_calls.get(ranks)
+    is_small = known is not None and all(map(operator.le, sizes, known))
+    is_small = is_small and not request.wanted.is_covariance
+    try:
+        found = estimator.run(plan, inputs, request._replace(is_small=is_small))
+    except torch.OutOfMemoryError:
+        if not is_small:
+            raise
+        found = estimator.run(plan, inputs, request)  # the tape can halve its chunks
+    assert found.run is not None
+    method = found.run.method
+    if isinstance(method, Taped) and method.would_fit_in_a_stack() and is_flat(inputs):
+        estimator.small_calls[ranks] = sizes
+    if not method.has_random_integers:
         return found
     plain = _plain_output(estimator, plan, inputs, request)
     return found._replace(output=_with_plain_parts(found.output, plain))
-
-
-def _pull_back(
-    estimator: Estimator, found: Estimate, inputs: Inputs, request: Request, sources: list[Tensor]
-) -> Callable[..., Sequence]:
-    """The backward pass of a sampled call. It holds neither the run nor any sample."""
-    plan, has_gradients = found.plan, found.run is not None and not request.wanted.is_covariance
-    samples, size = request.options.samples, group_size(request.options.samples)
-    groups = [range(start, min(start + size, samples)) for start in range(0, samples, size)]
-    casts = [
-        (kind, torch.get_autocast_dtype(kind))
-        for kind in ("cpu", "cuda")
-        if torch.is_autocast_enabled(kind)
-    ]
-    given = tensors_in(inputs)
-    versions = list(map(version_of, given))
-
-    def pull_back(saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence:
-        if not has_gradients:
-            raise Unsupported(
-                "these sampled moments have no gradients: they are a covariance, or the model is "
-                "sampled by a loop, since it branches on a random value or holds TorchScript"
-            )
-        if versions != list(map(version_of, given)):
-            raise RuntimeError(
-                "an input was changed in place between the call and its backward pass"
-            )
-        own = {id(t) for t in estimator.copy.attributes.tensors}
-        fresh = {id(t): t if id(t) in own else t.detach().requires_grad_() for t in sources}
-
-        def tracked(x: Any) -> Any:
-            return x.rearrange(tracked) if isinstance(x, Moments) else fresh.get(id(x), x)
-
-        def replay(take: Callable[[range, list[Tensor]], None]) -> None:
-            with contextlib.ExitStack() as modes:
-                for kind, dtype in casts:
-                    modes.enter_context(torch.autocast(kind, dtype))
-                estimator.run(plan, deep_copy(inputs, tracked), request._replace(on_samples=take))
-
-        if request.options.exact_last_dropout:  # the mean of a second part adds to each variance
-            pairs = zip(grads[::2], grads[1::2], strict=True)
-            grads = [g for mean, var in pairs for g in (mean, var, var, torch.zeros_like(var))]
-        return resampled_gradients(replay, list(fresh.values()), grads, groups)
-
-    return pull_back
 
 
 def draws(

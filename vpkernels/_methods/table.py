@@ -8,8 +8,8 @@ from .._rules import Method, Request
 from .adjoint.method import Adjoint
 from .forward.channels import PerChannel
 from .forward.method import Forward
-from .sampling.method import Sampling
 from .sampling.stacked import Stacked
+from .sampling.taped import Taped
 
 
 class MethodEntry(NamedTuple):
@@ -27,7 +27,7 @@ def _forward(request: Request) -> Method:
 
 
 def _sampling(request: Request) -> Method:
-    return Sampling(request) if is_eager() else Stacked(request)
+    return Taped(request) if is_eager() and not request.is_small else Stacked(request)
 
 
 METHODS: dict[str, MethodEntry] = {

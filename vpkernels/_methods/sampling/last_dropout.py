@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._backends.reference.affine import without_autocast
 from ..._moments import Moments, widen
 from ..._rules import Call, Uncertain, is_plain
-from .batching import CONVOLUTIONS
+from .mapping import CONVOLUTIONS
 
 
 class Dropped(NamedTuple):

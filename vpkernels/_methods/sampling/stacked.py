@@ -1,69 +1,52 @@
-"""The sampling method for a compiler, an export or `torch.func`: all samples at once, in plain ops.
+"""The sampler that runs each step on all samples as it is met, in plain ops.
 
-There is no tape. A value's payload is the stack of its samples, and each step runs as it is met.
+It suits a compiler, an export and `torch.func`, and an eager call whose samples fit in one chunk.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._backends.reference.masks import lattice_drops, mixed
-from ..._moments import Moments, zero_var
-from ..._rules import Call, Request, Uncertain, map_leaves
-from .last_dropout import total_moments
-from .method import Sampling
-from .statistics import group_size, moments_of
+from ..._rules import Call, Request, Uncertain
+from .base import Sampler, Samples, first_sample
+from .statistics import moments_of
 from .tape import Batched
 
 _ARITHMETIC = torch.add, torch.sub, torch.mul, torch.div, torch.pow
 
 
-class Samples(NamedTuple):
-    """The payload of an uncertain value: all of its samples."""
-
-    values: Tensor
-    first: Tensor
-    origin: Any = None  # see last_dropout.py
-
-    def like(self) -> Tensor:
-        return self.first
-
-
-class Stacked(Sampling):
-    """Sampling whose graph has no loop over the samples, and which autograd can differentiate."""
+class Stacked(Sampler):
+    """A value's payload holds the stack of its samples."""
 
     def __init__(self, request: Request) -> None:
-        self.samples, self.seed = request.options.samples, request.options.seed
-        self.group, self.masks = group_size(self.samples), 0
-        self.is_rounded, self.is_reordered = request.options.bfloat16, False
-        self.integrates = request.options.exact_last_dropout
+        super().__init__(request)
+        self.seed, self.masks = request.options.seed, 0
 
-    def _hold(self, tensor: Tensor) -> list[Tensor]:
+    def hold(self, tensor: Tensor) -> list[Tensor]:
         return [tensor]
 
-    def before_write(self, tensor: Tensor) -> None:
-        return None
-
-    def _seeded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function
-
-    def _slot(self, x: Any) -> Any:
-        if isinstance(x, Uncertain):
-            return x.payload(self)
-        return Samples(x.expand(self.samples, *x.shape), x)
-
-    def _record(
+    def step(
         self,
         batched: Batched,
-        inputs: Sequence[Any],
-        firsts: Sequence[Tensor],
+        inputs: Sequence[Samples],
+        firsts: Sequence[Tensor] | None = None,
         func: Any = None,
-    ) -> list:
-        stacks = batched(range(self.samples), *[stack.values for stack in inputs])
-        payloads = [Samples(values, values[0]) for values in stacks]
-        return [self.context.value(payload, payload.first) for payload in payloads]
+    ) -> list[Samples]:
+        stacks = batched(range(self.samples), *[x.held for x in inputs])
+        if not self.is_reordered:
+            return [Samples(stack, stack[0]) for stack in stacks]
+        # The first sample keeps the strides that torch would give, which the stacks have lost.
+        firsts = firsts or first_sample(batched, inputs)
+        return [Samples(stack, first.detach()) for stack, first in zip(stacks, firsts, strict=True)]
+
+    def stacks(self, values: Sequence[Samples]) -> list[Tensor]:
+        return [value.held for value in values]
+
+    def statistics(self, values: Sequence[Samples]) -> list[Any]:
+        return [moments_of(value.held, self.group) for value in values]
 
     def fallback(self, call: Call, reason: str = "") -> Any:
         if call.func in _ARITHMETIC and isinstance(call.args[0], int | float):  # as in 1 - x
@@ -72,31 +55,18 @@ class Stacked(Sampling):
             call = call._replace(args=(number, *call.args[1:]))
         return super().fallback(call, reason)
 
-    def _dropped(self, x: Any, p: float) -> Uncertain:
+    def dropped(self, x: Any, p: float) -> Uncertain:
+        """A graph gets masks of its own kind, which need no loop over the samples."""
+        if self.context.is_eager:
+            return super().dropped(x, p)
         self.masks += 1
         key: Any = mixed(mixed((self.seed or 0) % 2**32) ^ self.masks)
         if self.seed is None:
             key = torch.randint(2**31, (), device=x.device)
         drops = lattice_drops(x.numel(), self.samples, self.group, key, p, x.device)
 
-        def batched(samples: range, values: Tensor) -> list[Tensor]:
-            factors = drops.view(values.shape).logical_not() * (1 / (1 - p) if p < 1 else 0.0)
-            return [values * factors.to(values.dtype)]
+        def masked(samples: range, values: Tensor) -> Tensor:
+            is_kept = drops.view(self.samples, *values.shape[1:]).logical_not()
+            return values * (is_kept * (1 / (1 - p) if p < 1 else 0.0)).to(values.dtype)
 
-        return self._record(batched, [self._slot(x)], [])[0]
-
-    def finish(self, output: Any) -> Any:
-        def estimate(y: Any) -> Any:
-            if not y.is_floating_point():
-                if isinstance(y, Uncertain):
-                    raise self.context.error(
-                        "returns random integers, which only eager mode can replace by the plain "
-                        "model's. Leave them out with outputs="
-                    )
-                return y
-            if not isinstance(y, Uncertain):
-                return Moments(y, zero_var(y))
-            stacks = [part.payload(self).values for part in self._sampled_parts(y)]
-            return total_moments(*[moments_of(values, self.group) for values in stacks])
-
-        return map_leaves(estimate, output)
+        return self.applied(masked, x)

@@ -7,7 +7,7 @@ mean spread within a group, divided by its size, plus the unbiased variance of t
 import torch
 from torch import Tensor
 
-from ..._moments import Moments, var_dtype, widen
+from ..._moments import Moments, var_dtype, widen, zero_var
 
 _LARGEST_GROUP = 16
 
@@ -23,19 +23,57 @@ def difference(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a == b, 0, a - b)  # a masked −∞ stays so
 
 
+def _in_groups(gaps: Tensor, size: int) -> list[Tensor]:
+    """The whole groups as (groups, size, ...), and then a smaller last one if there is one."""
+    count = gaps.shape[0]
+    whole = count - count % size
+    if whole == count:
+        return [gaps.unflatten(0, (count // size, size))]
+    last = gaps[None, whole:]
+    return [gaps[:whole].unflatten(0, (whole // size, size)), last] if whole else [last]
+
+
 def moments_of(samples: Tensor, size: int) -> Moments:
     """The moments of samples that are all at hand, and come in independent groups of `size`."""
-    first, count = widen(samples[0]), samples.shape[0]
-    gaps, whole = difference(widen(samples), first), count - count % size
-    parts = [gaps[:whole].unflatten(0, (whole // size, size)), gaps[None, whole:]]
-    means, within = [], []
-    for groups in parts[: 1 + (whole < count)]:
+    wide = widen(samples)
+    first, means, within = wide[0], [], []
+    for groups in _in_groups(difference(wide, first), size):
         means.append(groups.mean(1))
         within.append((groups - means[-1].unsqueeze(1)).square().mean(1))
-    mean, spread = [torch.cat(found) if whole < count else found[0] for found in (means, within)]
-    shift, groups_count = mean.mean(0), mean.shape[0]
-    var = torch.add(spread, (mean - shift).square(), alpha=groups_count / (groups_count - 1))
+    mean, spread = [torch.cat(found) if len(found) > 1 else found[0] for found in (means, within)]
+    shift, count = mean.mean(0), mean.shape[0]
+    var = torch.add(spread, (mean - shift).square(), alpha=count / (count - 1))
     return Moments((first + shift).to(samples.dtype), var.mean(0))
+
+
+def group_sums(samples: Tensor, centre: Tensor, size: int) -> Tensor:
+    """Over groups of samples, the sums of a group's mean, its square, and the group's spread.
+
+    They are taken about `centre`, which is one sample, so that little cancels.
+    """
+    # Not `difference`, which would take the gradient from every sample that equals the centre.
+    is_masked, parts = (samples == centre) & centre.isinf(), []
+    for groups in _in_groups(torch.where(is_masked, 0, widen(samples) - centre), size):
+        mean = groups.mean(1)
+        spread = (groups - mean.unsqueeze(1)).square().mean(1)
+        parts.append(torch.stack([mean.sum(0), mean.square().sum(0), spread.sum(0)]))
+    return parts[0] if len(parts) == 1 else parts[0] + parts[1]
+
+
+def moments_from_sums(sums: Tensor, centre: Tensor, groups: int) -> Moments:
+    """The moments of so many groups, from the total of their `group_sums`."""
+    shift, square, spread = sums / groups
+    between = (square - shift.square()).clamp_min(0) * (groups / (groups - 1))
+    return Moments((widen(centre) + shift).to(centre.dtype), spread + between)
+
+
+def without_spread(y: Tensor, batch_dim: int | None) -> Moments | Tensor:
+    """The Moments of a certain output. Given `batch_dim`, each row's covariance."""
+    if batch_dim is None:
+        return Moments(y, zero_var(y))
+    certain = RunningMoments(batch_dim)
+    certain.add(y.detach()[None])
+    return certain.squares
 
 
 class RunningMoments:

@@ -1,7 +1,7 @@
 """The steps after the first noise, recorded on one sample and replayed on chunks of the others."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,19 +18,8 @@ class Unbatchable(Exception):
     """The model does something that only a loop over samples gets right."""
 
 
-class Slot(NamedTuple):
-    """The payload of an uncertain value: its place on the tape."""
-
-    index: int  # type: ignore[assignment]
-    first: Tensor  # its value in the first sample
-    origin: Any = None  # see last_dropout.py
-
-    def like(self) -> Tensor:
-        return self.first
-
-
 class _Step(NamedTuple):
-    """One recorded call, between slots."""
+    """One recorded call, between places on the tape."""
 
     batched: Batched
     inputs: list[int]
@@ -50,45 +39,51 @@ class Tape:
     def record(
         self,
         batched: Batched,
-        inputs: Sequence[Slot],
+        inputs: list[int],
+        tensors: Sequence[Tensor],
         firsts: Sequence[Tensor],
-        is_kept: bool = False,
-    ) -> list[Slot]:
-        outputs = [Slot(self.slots + i, first) for i, first in enumerate(firsts)]
-        indices = [slot.index for slot in inputs], [slot.index for slot in outputs]
-        self.steps.append(_Step(batched, *indices, [first.shape for first in firsts], is_kept))
+        is_kept: bool,
+    ) -> list[int]:
+        """The places of a step's results, which are `firsts` in the first sample.
+
+        `tensors` are all that the step holds at once for that sample.
+        """
+        outputs = list(range(self.slots, self.slots + len(firsts)))
+        self.steps.append(_Step(batched, inputs, outputs, [y.shape for y in firsts], is_kept))
         self.slots += len(outputs)
-        size = sum(slot.first.numel() * slot.first.element_size() for slot in (*inputs, *outputs))
-        if size > self.largest_bytes:
+        if (size := sum(t.numel() * t.element_size() for t in tensors)) > self.largest_bytes:
             self.largest_bytes, self.device = size, firsts[0].device.type
         return outputs
 
-    def replay(self, wanted: list[Slot], samples: int) -> Iterator[tuple[range, list[Tensor]]]:
-        """The wanted slots for every sample, in even chunks that fit the memory."""
-        play = self._player([slot.index for slot in wanted])
+    def chunk_size(self) -> int:
+        """How many samples fit in the memory for one chunk."""
         budget = _CHUNK_BYTES.get(self.device, _ACCELERATOR_CHUNK_BYTES)
-        most = min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES)
-        start = int(
-            samples > most
-        )  # one chunk of all samples is quicker than the first and a chunk
-        if start:
-            yield range(1), [slot.first[None] for slot in wanted]
-        while start < samples:
-            chunks_left = -(-(samples - start) // most)
-            count = (samples - start) // chunks_left
+        return min(max(1, budget // max(1, self.largest_bytes)), _MOST_SAMPLES)
+
+    def in_chunks(
+        self, play: Callable[[range], list[Tensor]], samples: range
+    ) -> Iterator[list[Tensor]]:
+        """The results of `play` for even chunks of the samples, halved if memory runs out."""
+        most = self.chunk_size()
+        while samples:
+            chunks_left = -(-len(samples) // most)
+            count = len(samples) // chunks_left
             try:
-                values = play(range(start, start + count))
+                values = play(samples[:count])
             except torch.OutOfMemoryError:
                 if count == 1:
                     raise
                 most = count // 2
                 continue
-            yield range(start, start + count), values
+            yield values
             del values
-            start += count
+            samples = samples[count:]
 
-    def _player(self, wanted: list[int]) -> Callable[[range], list[Tensor]]:
-        """It skips the steps that lead nowhere, and frees each value after its last use."""
+    def player(self, wanted: list[int]) -> Callable[[range], list[Tensor]]:
+        """The function from some samples to their values in the wanted places.
+
+        It skips the steps that lead nowhere, and frees each value after its last use.
+        """
         needed, plan = set(wanted), []
         for step in reversed(self.steps):
             if step.is_kept or needed.intersection(step.outputs):

@@ -89,7 +89,7 @@ class Request(NamedTuple):
     observer: Observer | None = None
     keeps_graph: bool = False  # for a calibration's gradients
     is_stratified: bool = True  # False gives independent samples
-    on_samples: Callable[[range, list[Tensor]], None] | None = None  # gets them, chunk by chunk
+    is_small: bool = False  # all samples are known to fit in one chunk
 
 
 class Classified(NamedTuple):

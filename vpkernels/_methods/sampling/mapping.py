@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._rules import Call, is_plain
+from ..._rules import Call, Uncertain, is_plain, named
+from ...nn._stack import Packed, Stack, certain_stack, sample_stack
 from ..layout import channels_last, gains_from_channels_last
-from .tape import Batched
+from .tape import Batched, Unbatchable
 
 # Given one stacked operand first, these treat the samples as they do any leading axis.
 BROADCASTING = {
@@ -20,18 +21,49 @@ CONVOLUTIONS = {
     *(F.conv1d, F.conv2d, F.conv3d),
     *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 }
-# The axes of a batched input. Under vmap, torch would loop over channels-last samples, and warn.
-_POOLED_AXES = {F.adaptive_avg_pool2d: 4, F.adaptive_avg_pool3d: 5}
+# These treat each index of the first axis alone. Under vmap torch would fix an export's dynamic
+# sizes, or loop over channels-last samples.
+_POOLS = [
+    f"{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("max", "avg") for n in "123"
+]
+_ROW_WISE = {
+    *(function for name in _POOLS for function in named(name)),
+    *(F.group_norm, F.instance_norm, F.interpolate),
+}
+_JOINS = torch.cat, torch.concat
 
 
 def treats_rows_alone(call: Call, operands: list[Any]) -> bool:
     """Whether the samples may join the batch axis of the call's first operand."""
     if call.func is F.batch_norm:
         return not (call.args[5] if len(call.args) > 5 else call.kwargs.get("training"))
-    if call.func in _POOLED_AXES:
-        return operands[0].dim() == _POOLED_AXES[call.func]
+    if call.func is F.pad:
+        widths = call.args[1] if len(call.args) > 1 else call.kwargs["pad"]
+        return len(widths) < 2 * operands[0].dim()
     is_batched = call.func in CONVOLUTIONS and operands[0].dim() == operands[1].dim()
-    return is_batched or call.func is F.group_norm
+    return is_batched or call.func in _ROW_WISE
+
+
+def axis_of_join(call: Call) -> int | None:
+    """The axis, counted from the end, if the call concatenates tensors of one rank."""
+    if call.func not in _JOINS or not call.args or set(call.kwargs) - {"dim"}:
+        return None
+    ranks = {part.dim() for part in call.args[0]}
+    axis = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", 0)
+    if len(ranks) != 1 or not -(rank := max(ranks)) <= axis < rank:
+        return None
+    return axis % rank - rank
+
+
+def joined(axis: int, is_reordered: bool) -> Batched:
+    """A concatenation of stacks. Images that are kept channels-last stay so."""
+
+    def batched(samples: range, *parts: Tensor) -> list[Tensor]:
+        if is_reordered and parts[0].dim() > 4 and axis == 2 - parts[0].dim():
+            return [torch.cat([part.movedim(2, -1) for part in parts], -1).movedim(-1, 2)]
+        return [torch.cat(parts, axis)]
+
+    return batched
 
 
 def mapped(function: Callable[..., list[Tensor]]) -> Batched:
@@ -49,6 +81,8 @@ def mapped(function: Callable[..., list[Tensor]]) -> Batched:
             except RuntimeError:  # torch has no batching rule for it
                 is_mappable = False
         each = [function(*[x[i] for x in stacked]) for i in range(len(samples))]
+        if any([y.shape for y in own] != [y.shape for y in each[0]] for own in each[1:]):
+            raise Unbatchable("a shape depends on the noise")
         return [
             parts[0][None] if len(parts) == 1 else torch.stack(parts)
             for parts in zip(*each, strict=True)
@@ -102,3 +136,31 @@ def in_bfloat16(call: Call) -> Call:
     # The weights are rounded here, once for all chunks.
     args = [rounded(value) if is_plain(value) else value for value in call.args]
     return call._replace(func=product, args=tuple(args))
+
+
+def has_one_uncertain_operand(call: Call) -> bool:
+    """Whether that is its first argument, and no other tensor is given by keyword."""
+    others = [isinstance(x, Uncertain) for x in call.args[1:]]
+    by_keyword = [isinstance(x, (Tensor, Uncertain)) for x in call.kwargs.values()]
+    is_first = len(call.args) > 0 and isinstance(call.args[0], Uncertain)
+    return is_first and not (call.writes or any(others) or any(by_keyword))
+
+
+def as_more_sequences(stack: Stack, shape: Packed) -> Batched:
+    """A recurrent layer for stacks of its input and its states. `shape` has the batch's sizes.
+
+    The samples of a sequence become neighbours in the batch, which keeps it sorted.
+    """
+    batch, sizes = shape.batch, shape.batch_sizes
+    has_masks = stack.input_dropout or stack.recurrent_dropout
+
+    def batched(samples: range, data: Tensor, *state: Tensor) -> list[Tensor]:
+        count = len(samples)
+        h, c, *_ = *[s.movedim(0, 2).flatten(1, 2) for s in state], None, None
+        rows = data.transpose(0, 1).flatten(0, 1)
+        wide = Packed(rows, batch * count, None if sizes is None else sizes * count, h, c)
+        out, *last = sample_stack(stack, wide) if has_masks else certain_stack(stack, wide, False)
+        last = [s.unflatten(1, (batch, count)).movedim(2, 0) for s in last]
+        return [out.unflatten(0, (data.shape[1], count)).transpose(0, 1), *last]
+
+    return batched
