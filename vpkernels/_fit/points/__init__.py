@@ -1,0 +1,1 @@
+"""Fitting sigma points: finding where a model needs them, their free parameters, and the steps."""
