@@ -42,6 +42,13 @@ def is_any_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def autocast_dtypes() -> tuple:
+    """For the CPU and for CUDA: autocast's dtype where it is on, and False where it is not."""
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    )
+
+
 def allows_tf32() -> bool:
     """`torch.backends.cuda.matmul.fp32_precision`, in a fifth of the time. That setting follows the
     older switches too, whose own getters raise once it has been set."""

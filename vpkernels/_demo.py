@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from . import Moments, auto, convert, monte_carlo
-from ._accuracy import log_std_ratio
+from ._accuracy import log_std_ratio, variance_floor
 from ._fit import seconds_of
 from ._survey import describe_backend
 
@@ -65,7 +65,12 @@ def run_demo(figure: Path) -> None:
         **{f"{n} samples": s for n, s in samplers.items()},
     }.items():
         results[name] = method(test), seconds_of(lambda method=method: method(test)) * 1e3  # type: ignore[misc]
-        error = log_std_ratio(results[name][0].var, reference.var).square().mean().sqrt()
+        error = (
+            log_std_ratio(results[name][0].var, reference.var, variance_floor(reference, None))
+            .square()
+            .mean()
+            .sqrt()
+        )
         print(f"{name:24} {error:9.3f} {results[name][1]:10.1f}")
     (ours, time), (sampled, sampled_time) = results["vp.auto"], results["100 samples"]
     how = "one pass" if model.method == "forward" else "vp.auto"

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import re
 import threading
 import warnings
@@ -73,8 +74,10 @@ def test_a_refusal_on_a_later_path_goes_over_to_sampling():
 def test_a_named_method_runs_and_warns_with_its_error(options):
     net, x = cancelling(), torch.randn(32, 8)
     model = vp.convert(net, **options)
-    with pytest.warns(UserWarning, match=r"far from MC dropout.*std error is 2\.[56]"):  # ½ log 181
+    with pytest.warns(UserWarning, match=r"far from MC dropout.*std error is 2\.\d"):
         out = model(x)
+    # The log of the std of 16 draws is 0.04 too low, and over 32 rows its own std is about 0.035.
+    assert model.report.std_error == pytest.approx(math.log(181) / 2 + 0.04, abs=3 * 0.035)
     assert model.method == "forward"
     assert_same(model(x), out)
     assert_same(vp.convert(net, check=False, **options)(x), out)
@@ -90,16 +93,19 @@ def test_each_output_is_judged_apart():
 def test_a_warm_up_on_zeros_settles_nothing_and_single_rows_add_up():
     model = vp.convert(cancelling())
     model(torch.zeros(64, 8))
-    assert model.method == "forward" and model.report.rows == 1
+    assert model.method == "forward" and model.report.rows == 0
     model(torch.randn(1, 8))
     assert model.method == "sampling"
     net, calls = counted(exact())
     model = vp.convert(net)
-    for row in torch.randn(8, 1, 8):
+    model(torch.randn(1, 8))
+    for row in torch.randn(16, 1, 8):  # these take two draws each, in place of a full check
+        calls.clear()
         model(row)
+        assert len(calls) <= 2
     calls.clear()
     model(torch.randn(1, 8)), model(torch.randn(300, 8))
-    assert len(calls) == 2 and model.report.rows == 8 and model.method == "forward"
+    assert len(calls) == 2 and model.method == "forward"
 
 
 def test_another_size_is_checked_again():
@@ -135,17 +141,18 @@ def test_a_calibration_that_goes_stale_is_found(change, monkeypatch):
     assert model.method == "sampling"
 
 
-def test_training_is_checked_after_1_2_4_changes_and_at_rest():
+def test_training_is_checked_at_its_first_steps_and_at_rest():
     (net, calls), x, checked = counted(exact()), torch.randn(32, 8), []
     model = vp.convert(net)
-    optimiser = torch.optim.SGD(model.parameters(), 1e-3)
-    for step in range(14):
+    optimiser = torch.optim.SGD(model.parameters(), 1e-6)
+    for step in range(102):
         calls.clear()
+        optimiser.zero_grad()
         model(x).var.sum().backward()
-        checked += [step] * (len(calls) > 1)
-        if step < 11:
+        checked += [step] * (len(calls) > 2)  # a call, and perhaps one run for two draws
+        if step < 80:
             optimiser.step()
-    assert checked == [0, 1, 2, 4, 8, 12]
+    assert checked == [0, 1, 2, 3, 95]
 
 
 def test_calibrating_or_setting_rho_clears_the_verdict():

@@ -131,4 +131,4 @@ def test_the_adjoints_passes_survive_tf32_convolutions(monkeypatch):
     monkeypatch.setattr(torch.autograd, "grad", counting)
     with RoundsToTf32():
         assert_near(model(x), expected, 0.02)
-    assert sum(passes) == 12
+    assert sum(passes) == 10 + 4 + 2  # one for each output, and log₂(rows) + 2 to find the rows

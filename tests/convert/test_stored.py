@@ -24,7 +24,7 @@ def assert_all_same(found, expected):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-@pytest.mark.filterwarnings("ignore:The forward method is far")  # their ρ is arbitrary
+@pytest.mark.filterwarnings("ignore:The .* method is far")  # an arbitrary ρ, or 12 samples
 def test_released_pickles_states_and_programs(folder):
     results, states = torch.load(folder / "results.pt"), torch.load(folder / "states.pt")
     x = results["x"]
@@ -86,7 +86,7 @@ def calibrated(model, rho):
         ({"p": 0.2}, {}, "another model: 0:p was 0.2 and is 0.5"),
         ({}, {"site.gone": torch.tensor(0.1)}, "Unexpected.*gone"),
         ({}, {"site.4.weight": torch.tensor(2.0)}, r"must be in \[0, 1\]"),
-        ({}, {"format_version": torch.tensor(4)}, "upgrade"),
+        ({}, {"format_version": torch.tensor(5)}, "upgrade"),
     ],
 )
 def test_a_refused_state_changes_nothing(other, change, message, is_whole):

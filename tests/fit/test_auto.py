@@ -1,6 +1,5 @@
 """vp.auto. Times are given to it here, so that no choice depends on this machine's speed."""
 
-import importlib
 import io
 import time
 
@@ -10,24 +9,23 @@ from torch import nn
 from truth import Forward, assert_same, convert, mc_dropout, std_error
 
 import vpkernels as vp
-from vpkernels._fit import fit_channels
-
-search = importlib.import_module("vpkernels._fit.search")
+from vpkernels._fit import automatic, fit_channels, search
+from vpkernels._fit.points import fit as fit_points
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """A plain pass and a sample take 1, the forward method 2 and the adjoint method 6."""
+    """A plain pass, a sample and a point take 1, the forward method 2 and the adjoint one 6."""
 
-    def seconds_of(call):
-        model = getattr(getattr(call, "func", None), "__self__", None)
-        if model is None:
+    def seconds(options, call):
+        if options is None:
             return 1.0
-        return {"forward": 2.0, "adjoint": 6.0, "sampling": float(model.samples)}[model.method]
+        return {"forward": 2.0, "adjoint": 6.0}.get(options.method, float(options.samples))
 
-    monkeypatch.setattr(search, "seconds_of", seconds_of)
+    monkeypatch.setattr(automatic, "wall_clock", seconds)
     monkeypatch.setattr(search, "multiplies_bfloat16", lambda device: False)
     monkeypatch.setattr(fit_channels, "_STEPS", 100)
+    monkeypatch.setattr(fit_points, "_MOST_STEPS", 100)
 
 
 def auto(net, width=16, count=5, **options):
@@ -73,7 +71,7 @@ def test_the_report_says_what_became_of_each_candidate():
         "chosen",
         "skipped: it cannot be faster than forward",
     ]
-    model = auto(cancelling())
+    model = auto(cancelling(), methods=["forward", "adjoint", "sampling"])
     found = verdicts(model)
     assert found["forward"] == "too far"
     assert found["calibrated per site"].startswith("skipped: it cannot be faster")
@@ -135,10 +133,10 @@ def test_a_dense_output_is_plotted_as_two_maps():
 
 
 def test_a_tolerance_that_is_not_reached_warns():
-    net = nn.Sequential(exact(), nn.ReLU())
+    """10,000 Gaussian samples, which is the most that it takes, have a mean error of 0.01."""
     with pytest.warns(UserWarning, match="leave an error of"):
-        model = auto(net, tolerance=0.1, seconds=1e-3)
-    assert model.report.chosen.std_error > 0.1 and model.samples <= 800
+        model = auto(exact(), tolerance=0.005, seconds=1e-3)
+    assert model.report.chosen.mean_error > 0.005 and model.samples == 10000
 
 
 @pytest.mark.slow
@@ -150,11 +148,11 @@ def test_more_samples_than_the_reference_has_are_still_judged_rightly():
 
 
 @pytest.mark.slow
-def test_a_lucky_draw_on_few_values_does_not_set_the_number_of_samples(monkeypatch):
+def test_a_lucky_draw_on_few_values_does_not_set_the_number_of_samples():
     # The mean's error is 1 / √N, so N < 16 misses. Two standard errors let 2.5% of searches do so.
-    monkeypatch.setattr(search, "seconds_of", lambda call: 1.0)  # so nothing beats sampling
+    options = {"tolerance": 0.25, "methods": "sampling", "progress": False}
     net, batches = Forward(lambda _, x: x + torch.randn_like(x)), [torch.zeros(8, 1)] * 5
-    models = [vp.auto(net, batches, tolerance=0.25, seed=s, progress=False) for s in range(120)]
+    models = [vp.auto(net, batches, seed=s, **options) for s in range(120)]
     assert all(model.method == "sampling" for model in models)
     assert sum(model.samples < 16 for model in models) <= 3
 
@@ -259,7 +257,7 @@ def test_a_fit_that_is_no_better_is_not_stored(capsys):
 
 
 def test_a_fit_that_nears_the_tolerance_runs_again_and_the_report_asks_for_more_time(monkeypatch):
-    runs, errors = [], iter([0.14, 0.12, 0.11])
+    runs, errors = [], iter([0.15, 0.14, 0.12, 0.11])
     monkeypatch.setattr(
         fit_channels._Fitter, "run", lambda fitter, *_: runs.append(fitter._has_gained())
     )
@@ -270,7 +268,7 @@ def test_a_fit_that_nears_the_tolerance_runs_again_and_the_report_asks_for_more_
     # One pass takes the two terms as independent, so its std is 12% too small.
     net = Forward(lambda s, x: (h := s.net(x)) + 0.14 * h[:], net=exact())
     report = auto(net, methods=["forward", "sampling"]).report
-    assert len(runs) == 3 and "With more seconds" in str(report)
+    assert len(runs) == 4 and "With more seconds" in str(report)
 
 
 def test_polishing_improves_a_fit_that_had_few_steps(monkeypatch):

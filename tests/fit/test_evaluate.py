@@ -190,7 +190,7 @@ def test_stored_format_version_1():
     assert all(torch.equal(again[key], v) for key, v in stored.items() if "version" not in key)
     for change, message in (
         ({"rho.site.gone.weight": torch.tensor(0.0)}, "Unexpected.*gone"),
-        ({"rho.format_version": torch.tensor(4)}, "upgrade"),
+        ({"rho.format_version": torch.tensor(99)}, "upgrade"),
     ):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict({**stored, **change})

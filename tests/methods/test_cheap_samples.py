@@ -1,7 +1,5 @@
 """Samples that are channels-last or in bfloat16, and how `vp.auto` decides on the latter."""
 
-import importlib
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +7,9 @@ from torch import nn
 from truth import Forward, assert_near, assert_same, convert
 
 import vpkernels as vp
+from vpkernels._fit import automatic, search
 from vpkernels._methods import layout
 
-search = importlib.import_module("vpkernels._fit.search")
 pytestmark = pytest.mark.host_only
 
 
@@ -68,12 +66,10 @@ def test_bfloat16_samples_differ_by_rounding_only():
     ("offset", "seconds", "is_taken"), [(0, 0.3, True), (0, 2, False), (300, 0.3, False)]
 )
 def test_auto_takes_bfloat16_where_it_is_faster_and_close(offset, seconds, is_taken, monkeypatch):
-    def seconds_of(call):
-        model = getattr(getattr(call, "func", None), "__self__", None)
-        is_rounded = model is not None and model.options.bfloat16
-        return seconds if is_rounded else 1.0
+    def clock(options, call):
+        return seconds if options is not None and options.bfloat16 else 1.0
 
-    monkeypatch.setattr(search, "seconds_of", seconds_of)
+    monkeypatch.setattr(automatic, "wall_clock", clock)
     monkeypatch.setattr(search, "multiplies_bfloat16", lambda device: True)
     batches = torch.randn(320, 16).split(64)
     model = vp.auto(net(offset), batches, methods=["sampling"], seed=0, progress=False)

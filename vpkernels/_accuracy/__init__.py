@@ -3,23 +3,26 @@
 Other packages use only the names below.
 """
 
+from .fingerprint import Fingerprint
+from .full_check import LIMIT
 from .measure import (
     Agreement,
+    Draws,
+    Evidence,
     Halves,
-    Sampler,
     agreement,
     enough_samples,
+    evidence_from,
     log_std_ratio,
     own_error,
     pair_errors,
     pooled,
-    row_errors,
     variance_floor,
     without_masked,
     worst,
 )
-from .spot_check import LIMIT, SETTLING_ROWS, CheckedCall, SpotCheck
-from .targets import MOMENTS, Target
+from .spot_check import SETTLING_ROWS, SpotCheck
+from .targets import MOMENTS, Target, View
 from .verdict import Verdict
 
 __all__ = [
@@ -27,19 +30,21 @@ __all__ = [
     "MOMENTS",
     "SETTLING_ROWS",
     "Agreement",
-    "CheckedCall",
+    "Draws",
+    "Evidence",
+    "Fingerprint",
     "Halves",
-    "Sampler",
     "SpotCheck",
     "Target",
     "Verdict",
+    "View",
     "agreement",
     "enough_samples",
+    "evidence_from",
     "log_std_ratio",
     "own_error",
     "pair_errors",
     "pooled",
-    "row_errors",
     "variance_floor",
     "without_masked",
     "worst",

@@ -1,7 +1,8 @@
 """How far moments are from a sampled reference, less the reference's own error.
 
 The std error is the root mean square of log(std / reference std). The mean error is that of the
-distance between the means, in the reference's stds.
+distance between the means, in the reference's stds. Each column of an output has its own floor for
+stds, and is also judged by itself.
 """
 
 import math
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from .._moments import Moments, widen
 
-FLOOR = 1e-3  # stds count as at least this share of the reference's root mean square std
+_FLOOR = 0.05  # a std counts as at least this share of its column's root mean square std
+_LEAST_FLOOR = 1e-3  # for a column that never moves: of its magnitude, or of the others' stds
+_MOST_COLUMNS = 100  # more are pooled, as in an embedding or a vocabulary
 _WIDE_ROW = 1024  # values: an image or a text, whose parts have noise of their own
 _NEAR = 1.6  # times a number of samples
 _VALUES_PER_ROW = 4  # the values of a row share their noise, and count as at most so many
@@ -24,6 +27,19 @@ class Halves(NamedTuple):
 
     moments: tuple[Moments, Moments]
     counts: tuple[int, int]
+    axis: int | None = None  # of the columns, counted from the end; None: they are pooled
+
+
+class Evidence(NamedTuple):
+    """What one batch shows about one output. Both are on the CPU.
+
+    A line has a number of noisy values, the number of samples, and the means over those values of:
+    the log-ratio of stds, its square, the reference's own share of that square, and the squared
+    mean error.
+    """
+
+    rows: Tensor  # a line for each row that has noisy values
+    columns: Tensor  # a line for each column, or none if they are pooled
 
 
 class Agreement(NamedTuple):
@@ -35,6 +51,7 @@ class Agreement(NamedTuple):
     equivalent_samples: float  # how many samples have this std error; at most those drawn
     reference_noise: float  # the std error of the sampled reference itself
     margins: tuple[float, float] = (0.0, 0.0)  # the standard errors of the two errors' squares
+    worst_column: float = 0.0  # the error that some column surely has
 
     def error(self, standard_errors: float = 0.0) -> float:
         """The larger of the two errors, moved by so many standard errors. NaN is infinite."""
@@ -43,12 +60,31 @@ class Agreement(NamedTuple):
         return max(*squares, 0.0) ** 0.5 if all(map(math.isfinite, squares)) else math.inf
 
 
-def variance_floor(reference_var: Tensor) -> Tensor:
-    return (FLOOR**2 * reference_var.nanmean()).clamp_min(torch.finfo(reference_var.dtype).tiny)
+def column_axis(y: Tensor, channels: int | None) -> int | None:
+    """The last axis of a (rows, K) output, and otherwise the `channels` of the last layer."""
+    axis = -1 if y.dim() == 2 else channels
+    return axis if axis and y.dim() > -axis and 1 < y.shape[axis] <= _MOST_COLUMNS else None
 
 
-def log_std_ratio(var: Tensor, reference_var: Tensor, floor: Tensor | None = None) -> Tensor:
-    floor = variance_floor(reference_var) if floor is None else floor
+def _column_means(values: Tensor, axis: int | None) -> Tensor:
+    """Of the finite values, in a shape that broadcasts against them."""
+    finite = torch.where(values.isfinite(), values, torch.nan)
+    if axis is None or values.dim() <= -axis:
+        return finite.nanmean().nan_to_num(0)
+    others = [other for other in range(-values.dim(), 0) if other != axis]
+    return finite.nanmean(others, keepdim=True).nan_to_num(0)
+
+
+def variance_floor(reference: Moments, axis: int | None) -> Tensor:
+    """The least that a variance counts as, for each column along this axis."""
+    typical = _column_means(reference.var, axis)
+    magnitude = _column_means(widen(reference.mean).square(), axis)
+    at_rest = _LEAST_FLOOR**2 * torch.maximum(magnitude, typical.mean())
+    floor = torch.where(typical > 0, _FLOOR**2 * typical, at_rest)
+    return floor.clamp_min(torch.finfo(floor.dtype).tiny)
+
+
+def log_std_ratio(var: Tensor, reference_var: Tensor, floor: Tensor) -> Tensor:
     return (torch.maximum(var, floor).log() - torch.maximum(reference_var, floor).log()) / 2
 
 
@@ -61,7 +97,7 @@ def without_masked(ours: Moments, reference: Moments) -> Moments:
 
 
 def pooled(halves: Halves) -> Moments:
-    (a, b), (first, second) = halves
+    (a, b), (first, second), _ = halves
     count, gap = first + second, torch.where(a.mean == b.mean, 0, widen(b.mean) - a.mean)
     squares = a.var * (first - 1) + b.var * (second - 1) + gap.square() * (first * second / count)
     return Moments((a.mean + gap * (second / count)).to(a.mean.dtype), squares / (count - 1))
@@ -71,33 +107,56 @@ def _by_row(values: Tensor) -> Tensor:
     return values.reshape(len(values) if values.dim() else 1, -1 if values.numel() else 0)
 
 
-def row_errors(ours: Moments, halves: Halves) -> Tensor:
-    """The evidence from one output, as (rows, 6) on the CPU. `agreement` sums up any such rows.
-
-    The columns are a row's number of noisy values, the number of samples, and the means over those
-    values of: the log-ratio of stds, its square, the reference's own share of that square, and the
-    squared mean error. Two halves of the samples differ by their noise, which gives that share.
-    """
+def evidence_from(ours: Moments, halves: Halves) -> Evidence:
+    """Two halves of the samples differ by their noise, which gives the reference's own error."""
     reference, count = pooled(halves), sum(halves.counts)
-    ours, floor = without_masked(ours, reference), variance_floor(reference.var)
+    ours, floor = without_masked(ours, reference), variance_floor(reference, halves.axis)
     is_noisy = ((ours.var != 0) | (reference.var != 0)) & reference.var.isfinite()
     ratio = log_std_ratio(ours.var, reference.var, floor)
     noise = log_std_ratio(halves.moments[0].var, halves.moments[1].var, floor).square() / 4
     # Where every sample happened to be about equal, the sampled std says little about the gap.
     scale = torch.maximum(reference.var, ours.var / 4).clamp_min(floor)
     gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
-    values = _by_row(is_noisy).sum(1)
-    columns = [ratio, ratio.square(), noise, gap.square() / scale - 1 / (count - 2)]
-    means = [_by_row(torch.where(is_noisy, c, 0)).sum(1) / values.clamp_min(1) for c in columns]
-    found = torch.stack([values, torch.full_like(values, count), *means], 1).detach().cpu().double()
-    return found[found[:, 0] > 0]
+    errors = [ratio, ratio.square(), noise, gap.square() / scale - 1 / (count - 2)]
+    values = torch.stack([is_noisy.to(ratio.dtype), *[torch.where(is_noisy, e, 0) for e in errors]])
+
+    def lines(along: Tensor) -> Tensor:
+        sums = along.reshape(*along.shape[:2], -1).sum(2).detach().cpu().double()
+        counts = torch.full_like(sums[0], count)
+        return torch.stack([sums[0], counts, *(sums[1:] / sums[0].clamp_min(1))], 1)
+
+    none = torch.zeros(0, 6, dtype=torch.float64, device="cpu")
+    if not is_noisy.numel():
+        return Evidence(none, none)
+    rows = lines(values if is_noisy.dim() else values[:, None])
+    has_columns = halves.axis is not None and is_noisy.dim() > -halves.axis
+    columns = lines(values.movedim(halves.axis or -1, 1)) if has_columns else none
+    return Evidence(rows[rows[:, 0] > 0], columns)
 
 
-def agreement(evidence: Sequence[Tensor]) -> Agreement:
-    """Sums up results of `row_errors`."""
-    if not any(len(rows) for rows in evidence):
+def _worst_column(evidence: Sequence[Evidence]) -> float:
+    """The largest error that a column has beyond doubt, allowing for how many there are."""
+    if len({each.columns.shape for each in evidence}) > 1 or not len(evidence[0].columns):
+        return 0.0
+    lines = torch.stack([each.columns for each in evidence])
+    values = lines[..., 0].sum(0).clamp_min(1)
+    _, count, _, total, noise, shift = ((lines * lines[..., :1]).sum(0) / values[:, None]).T
+    rows, count = sum(len(each.rows) for each in evidence), count.clamp_min(4)
+    independent = values.clamp_max(_VALUES_PER_ROW * max(rows, 1))
+    # Rare events make a column's own noise large, and both halves may have missed some of them.
+    noise = torch.maximum(noise, 0.5 / (count - 1))
+    sureness, squares = math.sqrt(2 * math.log(len(values))) + 1, []
+    for square, own in ((total - 2 * noise, noise), (shift, 1 / count)):
+        margin = ((2 * own.square() + 4 * own * square.clamp_min(0)) / independent).sqrt()
+        squares.append(square - sureness * margin)
+    return float(torch.cat(squares).nan_to_num(0).max().clamp_min(0)) ** 0.5
+
+
+def agreement(evidence: Sequence[Evidence]) -> Agreement:
+    """Sums up the evidence on one output."""
+    if not any(len(each.rows) for each in evidence):
         return Agreement(0.0, 1.0, 0.0, math.inf, 0.0)
-    rows = torch.cat(list(evidence))
+    rows = torch.cat([each.rows for each in evidence])
     weights = rows[:, 0] / rows[:, 0].sum()
     _, count, ratio, total, noise, shift = (weights @ rows).tolist()
     # Noise far beyond a Gaussian's comes from rare events, which both halves may have missed.
@@ -113,25 +172,30 @@ def agreement(evidence: Sequence[Tensor]) -> Agreement:
     margins = margin(std, rows[:, 3] - rows[:, 4], gaussian), margin(shift, rows[:, 5], 1 / count)
     # N samples' squared error falls as 1 / (N − 1). Beyond the reference's N we cannot tell.
     worth = count if std <= noise else 1 + noise * (count - 1) / std
-    return Agreement(std**0.5, math.exp(min(ratio, 99)), shift**0.5, worth, noise**0.5, margins)
+    errors = std**0.5, math.exp(min(ratio, 99)), shift**0.5
+    return Agreement(*errors, worth, noise**0.5, margins, _worst_column(evidence))
 
 
-def worst(by_output: Sequence[Sequence[Tensor]], standard_errors: float = 0.0) -> Agreement:
-    """The agreement of the output that is furthest off."""
+def worst(by_output: Sequence[Sequence[Evidence]], standard_errors: float = 0.0) -> Agreement:
+    """The agreement of the output that is furthest off, with the worst column of any."""
     found = [agreement(evidence) for evidence in by_output] or [agreement([])]
-    return max(found, key=lambda each: each.error(standard_errors))
+    furthest = max(found, key=lambda each: each.error(standard_errors))
+    return furthest._replace(worst_column=max(each.worst_column for each in found))
 
 
-Sampler = Callable[[int], list[Moments]]
-"""From a number of samples to each output's moments, by new draws at every call."""
+class Draws(NamedTuple):
+    """A way to draw the moments of a model's outputs."""
+
+    draw: Callable[[int], list[Moments]]  # from a number of samples, by new draws at every call
+    axes: Callable[[list[Moments]], list[int | None]]  # of those outputs' columns
 
 
-def pair_errors(a: Moments, b: Moments) -> Tensor:
+def pair_errors(a: Moments, b: Moments, axis: int | None) -> Tensor:
     """The squared std error and mean error between two estimates, as (2, noisy values)."""
     var = (a.var + b.var) / 2
-    floor, is_noisy = variance_floor(var), (var > 0) & var.isfinite()
+    floor, is_noisy = variance_floor(Moments(a.mean, var), axis), (var > 0) & var.isfinite()
     # For each value that moved in one run only, about two more moved in neither.
-    rarity = torch.where(torch.minimum(a.var, b.var) > floor, 1, 3)
+    rarity = torch.where(torch.minimum(a.var, b.var) > 0, 1, 3)
     std = rarity * log_std_ratio(a.var, b.var, floor).square()
     mean = (widen(a.mean) - b.mean).square() / var.clamp_min(floor)
     return torch.stack([std[is_noisy], mean[is_noisy]]).cpu()
@@ -142,7 +206,7 @@ def _independent_values(var: Tensor) -> int:
     return rows * min(width, _VALUES_PER_ROW * (4 if width >= _WIDE_ROW else 1))
 
 
-def own_error(sampler: Sampler, count: int, values: int) -> Agreement:
+def own_error(sampler: Draws, count: int, values: int) -> Agreement:
     """The errors of `count` samples, for the worst output, from how pairs of runs differ.
 
     It draws pairs until it has seen so many independent `values`.
@@ -150,10 +214,11 @@ def own_error(sampler: Sampler, count: int, values: int) -> Agreement:
     squares: list[list[Tensor]] = []
     independent = 0
     for _ in range(16):  # a few values measure an error roughly, so they are drawn again
-        pairs = list(zip(sampler(count), sampler(count), strict=True))
+        first = sampler.draw(count)
+        pairs = list(zip(first, sampler.draw(count), strict=True))
         squares = squares or [[] for _ in pairs]
-        for found, (a, b) in zip(squares, pairs, strict=True):
-            found.append(pair_errors(a, b) / 2)
+        for found, (a, b), axis in zip(squares, pairs, sampler.axes(first), strict=True):
+            found.append(pair_errors(a, b, axis) / 2)
         sizes = [_independent_values(a.var) for a, _ in pairs]
         if (independent := independent + max(min(sizes, default=0), 1)) >= values:
             break
@@ -164,7 +229,7 @@ def own_error(sampler: Sampler, count: int, values: int) -> Agreement:
 
 
 def enough_samples(
-    sampler: Sampler,
+    sampler: Draws,
     least: int,
     aim: float,
     may_go_on: Callable[[int], bool],

@@ -1,68 +1,52 @@
-"""The spot check: a few draws of the reference tell whether an estimate is far off.
+"""The spot check, which decides when to compare a model with MC dropout, and acts on the result.
 
-It is the one guard against every way of being so: a correlation that one pass misses, a calibration
-that has gone stale, an input of another size.
+It keeps three rules. A verdict belongs to one computation, known by its values. Evidence expires.
+Only evidence counts.
 """
 
 import dataclasses
 import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._compat import versions_of
+from .._methods import method_entry
 from .._moments import Moments
-from .._reference import Inputs, all_tensors_in, form_of
+from .._reference import Inputs
 from .._rules import Options, Refusal
-from .._seeding import Generators
-from .measure import Agreement, Halves, enough_samples, row_errors, worst
+from .calls import CheckedCall, different_rows, identity_of
+from .drift import Baseline, Drift, Sign
+from .fingerprint import Fingerprint
+from .full_check import LIMIT, measured, needed_samples, verdict_on
+from .measure import Evidence
+from .targets import Target
 from .verdict import Verdict
 
-LIMIT = 0.22  # between an error of 0.15, which should pass, and one of 0.3, which must not
-_SURELY_CLOSE, _SURELY_FAR, _SURENESS = 0.3 / LIMIT, 0.15 / LIMIT, 2.5
-_FIRST_DRAWS, _MOST_DRAWS, _MOST_PROVISIONAL_DRAWS = 16, 256, 64
 SETTLING_ROWS = 8
-_LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLING_ERROR = 30, 2000, 0.2
-_KEY = 0x5B07  # of the reference's draws: the same program gets the same verdict
-
-
-class CheckedCall(NamedTuple):
-    """One call, as the spot check can try it. Every result is a list of outputs."""
-
-    kind: str  # calls of one kind and form are judged together
-    inputs: Inputs
-    estimate: Callable[[Options], list[Moments]]
-    halves: Callable[[int], Iterator[list[Halves]]]  # from a seed: 16 draws, then 32, 64, ...
+_DRAWS_EVERY = 32  # calls
+_CREDIT, _CALLS_PER_CREDIT = 4, 16  # full checks of new computations, and how they are earned back
+_AT_REST = {False: 2, True: 16}  # calls on the same weights, without and with gradients
+_REMEMBERED = 128  # computations
+_SAMPLING_ERROR = 0.2
+_KEY = 0x5B07  # of the draws: the same program gets the same verdict
 
 
 @dataclasses.dataclass
-class _Tally:
-    """The evidence on calls of one kind and form, and of about one size."""
+class _Record:
+    """What is known about one computation on the present weights."""
 
-    size: float  # of a row of the inputs
-    is_settled: bool = False
-    rows: set[int] = dataclasses.field(default_factory=set)  # hashes
-    evidence: list[list[Tensor]] = dataclasses.field(default_factory=list)  # by output
-    failure: Verdict | None = None
-
-
-def _rows_of(inputs: Inputs, axis: int) -> tuple[set[int], float]:
-    """A hash of each different row of the inputs, and the size of a row."""
-    tensors = [t.detach() for t in all_tensors_in(inputs) if t.layout == torch.strided]
-    batched = [t.movedim(axis, 0) for t in tensors if t.dim() > max(axis, 1) and t.numel()]
-    count = len(batched[0]) if batched else 1
-    parts = [t for t in batched if len(t) == count] or [t[None] for t in tensors]
-    rows = [
-        [part[i].cpu().double().numpy().tobytes() for part in parts] for i in range(min(count, 64))
-    ]
-    return {hash(tuple(row)) for row in rows}, sum(part.numel() for part in parts) / count
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and a.device == b.device and torch.equal(a, b)
+    drift: Drift
+    calls: int = 0
+    rows: set[int] = dataclasses.field(default_factory=set)  # hashes of those that were evidence
+    evidence: list[list[Evidence]] = dataclasses.field(default_factory=list)  # by output
+    is_checked: bool = False  # on rows that were evidence
+    sizes: tuple[float, float] = (math.inf, 0.0)  # the least and most values in a row so far
 
 
 class SpotCheck:
@@ -71,92 +55,175 @@ class SpotCheck:
     `options` are those that the user gave, and `running` those that calls use now.
     """
 
+    fingerprint: Fingerprint
+
     def __init__(self, options: Options, tolerance: float | None = None) -> None:
         """`tolerance` is that of `vp.auto`, if it chose these options."""
         self.options, self.running, self.tolerance = options, options, tolerance
         self.limit = max(LIMIT, 2 * (tolerance or 0))
         self.verdict: Verdict | None = None
         self.unsaid: list[str] = []  # warnings that the model has yet to give
-        self.tallies: dict[str, list[_Tally]] = {}  # by kind and form
-        self.settled: set[tuple] = set()  # the kinds and shapes of calls that need no check
-        self.latest: tuple = ()  # the key and the tensors of the last call that settled nothing
         self.lock = threading.RLock()
-        self.weights: list[Tensor] = []
-        self.versions: list[int] = []
-        self.changes, self.is_stale = 0, False
+        self._records: dict[Hashable, _Record] = {}
+        self._stored: dict[str, Baseline | None] = {}  # a loaded state's records, by their text
+        self._stored_for: Any = None  # the weights and noise rates that those are for
+        self._drifts: dict[Target, Drift] = {}  # for computations that have had no full check
+        self._modules: set[str] = set()  # all that have run in a full check
+        self._checked_values: np.ndarray | None = None  # of the weights, at the last full check
+        self._credit = {False: float(_CREDIT), True: float(_CREDIT)}  # without and with gradients
+        self._calls_to_draws, self._seeds = _DRAWS_EVERY, itertools.count(_KEY)
+        self._loop_has_agreed = False
 
-    def watch(self, net: torch.nn.Module, has_changed: bool) -> None:
-        """Takes note of the model's tensors. If it `has_changed`, the next call will find so."""
-        self.weights = [t for t in (*net.parameters(), *net.buffers()) if not t.is_inference()]
-        self.versions = [-1] if has_changed else versions_of(self.weights)
+    # The weights
 
-    def _follow_weights(self) -> None:
-        """While the weights keep changing, it forgets the evidence after 1, 2, 4, ... changes.
+    def watch(self, net: nn.Module, traits: Mapping[str, Any], has_changed: bool) -> None:
+        """Follows this model's tensors. `has_changed`: something else of it has changed."""
+        before, self.fingerprint = getattr(self, "fingerprint", None), Fingerprint(net)
+        self._traits = zlib.crc32(repr(sorted(traits.items())).encode())
+        now = self.fingerprint
+        is_same = before is None or (
+            before.dtypes == now.dtypes and before.values.tobytes() == now.values.tobytes()
+        )
+        if has_changed or not is_same:
+            self._records, self._checked_values = {}, None
 
-        It also does so at the first call that finds them at rest.
-        """
-        versions = versions_of(self.weights)
-        is_at_rest = versions == self.versions
-        self.versions, self.changes = versions, 0 if is_at_rest else self.changes + 1
-        self.is_stale |= not is_at_rest
-        if self.is_stale and self.changes & (self.changes - 1) == 0:
-            self.tallies, self.settled, self.latest, self.is_stale = {}, set(), (), False
+    def _weights(self) -> list:
+        return [self._traits, *self.fingerprint.digest()]
 
-    def is_due(self, key: tuple) -> bool:
-        """Whether `check` may have anything to do for a call with this kind and these shapes."""
-        return self.options.check and not (self.is_at_rest() and key in self.settled)
+    def _record_of(self, key: Hashable, target: Target) -> _Record:
+        if self.fingerprint.has_changed():
+            self._records = {}
+        record = self._records.get(key)
+        if record is None:
+            record = self._records[key] = _Record(self._drifts.setdefault(target, Drift()))
+            if len(self._records) > _REMEMBERED:
+                del self._records[next(iter(self._records))]
+            if self._stored and self._stored_for != self._weights():
+                self._stored = {}
+            if self._stored and repr(key) in self._stored:
+                record.is_checked, record.drift = True, Drift(self._stored[repr(key)])
+                record.rows = set(range(SETTLING_ROWS))
+        return record
 
-    def is_at_rest(self) -> bool:
-        return not self.changes and versions_of(self.weights) == self.versions
+    def rests_on_nothing(self) -> bool:
+        """Whether a method that can be far off has passed only on rows that are no evidence."""
+        is_empty = self.verdict is not None and self.verdict.is_close and not self.verdict.rows
+        return is_empty and not method_entry(self.running.method).draws
 
-    def is_repeated(self, key: tuple, tensors: list[Tensor]) -> bool:
-        """Whether the call is the last one again, as in a warm-up, and so can add no evidence."""
-        latest = self.latest
-        return latest[:1] == (key,) and self.is_at_rest() and all(map(_equal, latest[1], tensors))
+    def has_evidence_on(self, target: Target, inputs: Inputs) -> bool:
+        with self.lock:
+            return self._record_of((target, identity_of(inputs)), target).is_checked
 
-    def has_seen(self, kind: str, form: tuple) -> bool:
-        return not self.options.check or repr((kind, form)) in self.tallies
+    # When to check
+
+    def after(
+        self, call: CheckedCall, ours: Callable[[], list[Moments]], modules: set[str]
+    ) -> None:
+        """Takes note of a call that has given `ours` and has run these modules."""
+        with self.lock:
+            record = self._record_of((call.target, identity_of(call.inputs)), call.target)
+            record.calls += 1
+            if self._needs_a_full_check(record, modules):
+                self._check(call, record, modules)
+            elif self._needs_draws(record, call.inputs):
+                with torch.no_grad():
+                    record.drift.add(ours(), call.two_draws(next(self._seeds)))
+                sign = record.drift.sign()
+                self._calls_to_draws = 1 if sign is Sign.DOUBT else _DRAWS_EVERY
+                if sign is Sign.ALARM:
+                    record.evidence, record.rows = [], set()
+                    self._check(call, record, modules)
+
+    def _needs_a_full_check(self, record: _Record, modules: set[str]) -> bool:
+        """What changes in nearly every call runs out of credit, until it comes to rest."""
+        has_gradients = torch.is_grad_enabled()
+        if self._modules and not modules <= self._modules:
+            return True
+        if record.is_checked:
+            credit = self._credit[has_gradients] + 1 / _CALLS_PER_CREDIT
+            self._credit[has_gradients] = min(credit, _CREDIT)
+            return False
+        if self._credit[has_gradients] >= 1:
+            self._credit[has_gradients] -= 1
+            return True
+        if self._checked_values is None or self.fingerprint.is_far_from(self._checked_values):
+            return True
+        is_doubled = record.calls & (record.calls - 1) == 0
+        return record.calls >= _AT_REST[has_gradients] and is_doubled
+
+    def _needs_draws(self, record: _Record, inputs: Inputs) -> bool:
+        """Now and then; also while few rows have been seen, and for rows of a new size."""
+        if method_entry(self.running.method).draws:  # samples cannot go stale
+            return False
+        self._calls_to_draws -= 1
+        if not record.is_checked:
+            return self._calls_to_draws <= 0
+        (least, most), size = record.sizes, self._row_size(inputs)
+        if not least / 2 <= size <= 2 * most:
+            record.sizes = min(least, size), max(most, size)
+            return most > 0 or self._calls_to_draws <= 0
+        has_few_rows = len(record.rows) < SETTLING_ROWS and record.calls <= 2 * SETTLING_ROWS
+        return self._calls_to_draws <= 0 or has_few_rows
+
+    def _row_size(self, inputs: Inputs) -> float:
+        for x in (*inputs[0], *inputs[1].values()):
+            if isinstance(x, Tensor | Moments) and len(shape := x.shape) > self.options.batch_dim:
+                return shape.numel() / max(shape[self.options.batch_dim], 1)
+        return 1.0
+
+    # The full check
+
+    def check_now(self, call: CheckedCall, modules: set[str]) -> None:
+        """Runs the full check, and pools its evidence with that of earlier calls."""
+        with self.lock:
+            key = call.target, identity_of(call.inputs)
+            self._check(call, self._record_of(key, call.target), modules)
 
     @torch.no_grad()
-    def check(self, call: CheckedCall, key: tuple) -> None:
-        """Adds this call to the evidence, unless that is complete, and updates `running`."""
-        with self.lock:
-            self._follow_weights()
-            rows, size = _rows_of(call.inputs, self.options.batch_dim)
-            tallies = self.tallies.setdefault(repr((call.kind, form_of(call.inputs))), [])
-            tally = next((t for t in tallies if t.size / 2 <= size <= 2 * t.size), _Tally(size))
-            if not (tally.is_settled or rows <= tally.rows):
-                self._judge(call, tally, rows)
-                tallies += [tally] * (not any(tally is known for known in tallies))
-            if tally.is_settled:
-                self.settled.add(key)
-            else:
-                self.latest = key, [tensor.clone() for tensor in all_tensors_in(call.inputs)]
-
-    def _failures(self, settled_only: bool = False) -> list[Verdict]:
-        tallies = itertools.chain(*self.tallies.values())
-        return [t.failure for t in tallies if t.failure and (t.is_settled or not settled_only)]
-
-    def _judge(self, call: CheckedCall, tally: _Tally, rows: set[int]) -> None:
-        is_settled = len(tally.rows | rows) >= SETTLING_ROWS
-        if self.options.falls_back and (earlier := self._failures(settled_only=True)):
-            verdict, is_settled = earlier[0], True
+    def _check(self, call: CheckedCall, record: _Record, modules: set[str]) -> None:
+        rows = different_rows(call.inputs, self.options.batch_dim)
+        if not modules <= self._modules:  # other rows' evidence would hide that on these modules
+            record.evidence, record.rows = [], set()
+        self._modules |= modules
+        self._checked_values, self._calls_to_draws = self.fingerprint.values, _DRAWS_EVERY
+        if self.verdict is not None and self.verdict.samples is not None:
+            record.is_checked, record.rows = bool(rows), record.rows | rows
+            return self._go_over_to_sampling(call, self.verdict)
+        seed = next(self._seeds)
+        ours = call.estimate(dataclasses.replace(self.options, seed=self.options.seed or 0))
+        draws = call.halves(seed, by_the_loop=not self._loop_has_agreed)
+        evidence = measured(ours, draws, record.evidence, self.limit)
+        has_rows = any(len(by_call[-1].rows) for by_call in evidence)
+        is_certain = all(bool((y.var == 0).all()) for y in ours)
+        if rows and (has_rows or is_certain):
+            record.evidence = [by_call[-SETTLING_ROWS:] for by_call in evidence]
+            record.is_checked, record.rows = True, record.rows | rows
+            size = self._row_size(call.inputs)
+            record.sizes = min(record.sizes[0], size), max(record.sizes[1], size)
+        verdict = verdict_on(self.options.method, evidence, self.limit, len(record.rows))
+        if verdict.is_close:
+            self._loop_has_agreed |= record.is_checked
+            if self.verdict is None or record.is_checked or not self.verdict.rows:
+                self.adopt(verdict)
+        elif self.options.falls_back:
+            return self._go_over_to_sampling(call, verdict)
         else:
-            try:
-                verdict = self._measured(call, tally, rows, is_settled)
-            except Refusal as refusal:
-                if not self.options.falls_back:
-                    raise
-                verdict, is_settled = self._refused(refusal), True
-        if not verdict.is_close and self.options.falls_back:
-            verdict = self._with_sampling(call, verdict)
-        elif not verdict.is_close and not (tally.failure or self._failures()):
-            self.unsaid.append(f"{verdict} Leave out method= and rho=, or use vp.auto")
-        tally.rows |= rows
-        tally.is_settled, tally.failure = is_settled, None if verdict.is_close else verdict
-        self.adopt(
-            max([verdict, *self._failures()], key=lambda v: (not v.is_close, v.samples or 0))
-        )
+            if self.verdict is None or self.verdict.is_close:
+                self.unsaid.append(f"{verdict} Leave out method= and rho=, or use vp.auto")
+            self.adopt(verdict)
+        if record.is_checked and not method_entry(self.options.method).draws:
+            record.drift = self._drifts[call.target] = self._baseline(call, ours)
+        return None
+
+    def _baseline(self, call: CheckedCall, ours: list[Moments]) -> Drift:
+        """What two draws at a time show now, from enough of them to be sure."""
+        drift, values = Drift(), min([y.var.numel() for y in ours], default=1)
+        for _ in range(min(max(512 // max(values, 1), 2), 16)):
+            drift.add(ours, call.two_draws(next(self._seeds)))
+        drift.rest_on_the_pool()
+        return drift
+
+    # Acting on it
 
     def adopt(self, verdict: Verdict | None) -> None:
         self.verdict, running = verdict, self.options
@@ -167,86 +234,51 @@ class SpotCheck:
             )
         self.running = running
 
-    def _measured(
-        self, call: CheckedCall, tally: _Tally, rows: set[int], is_settled: bool
-    ) -> Verdict:
-        """Doubles the draws while the verdict is in doubt."""
-        seed = _KEY + len(tally.rows)
-        seeded = dataclasses.replace(self.options, seed=self.options.seed or 0)
-        outputs, draws = call.estimate(seeded), _FIRST_DRAWS
-        earlier = tally.evidence if len(tally.evidence) == len(outputs) else [[] for _ in outputs]
-        most = _MOST_DRAWS if is_settled else _MOST_PROVISIONAL_DRAWS
-        for halves in call.halves(seed):
-            if [y.shape for y in outputs] != [half.moments[0].shape for half in halves]:
-                raise ValueError("the model's outputs have other shapes in training")
-            # A batch of equal rows, such as a warm-up on zeros, weighs as one row.
-            kept = slice(None if len(rows) >= SETTLING_ROWS else 8 * len(rows))
-            found = [row_errors(y, half)[kept] for y, half in zip(outputs, halves, strict=True)]
-            evidence = [[*old, new] for old, new in zip(earlier, found, strict=True)]
-            if draws >= most or self._is_clear(evidence, draws):
-                break
-            draws *= 2
-        tally.evidence, errors, method = evidence, worst(evidence), self.options.method
-        numbers = errors.std_error, errors.mean_error, errors.error() <= self.limit, self.limit
-        return Verdict(method, method, *numbers, len(tally.rows | rows))
-
-    def _is_clear(self, evidence: list[list[Tensor]], draws: int) -> bool:
-        found: Agreement = worst(evidence)
-        if found.error() <= self.limit:
-            return worst(evidence, _SURENESS).error(_SURENESS) <= _SURELY_CLOSE * self.limit
-        # Few draws of a heavy-tailed output overstate a small error, but not a large one.
-        least = _SURELY_FAR if draws >= _MOST_PROVISIONAL_DRAWS else 2.5
-        return found.error(-_SURENESS) > least * self.limit
-
-    def _refused(self, refusal: Refusal) -> Verdict:
-        method = self.options.method
-        return Verdict(method, method, None, None, False, self.limit, 0, str(refusal))
-
     @torch.no_grad()
     def fall_back(self, call: CheckedCall, refusal: Refusal) -> None:
-        """Goes over to sampling, since the method has refused a call that was not checked."""
+        """Goes over to sampling, since the method has refused this call."""
+        method = self.options.method
+        verdict = Verdict(method, method, None, None, False, self.limit, 0, str(refusal))
         with self.lock:
-            verdict = self._with_sampling(call, self._refused(refusal))
-            self.tallies.setdefault("refused", []).append(_Tally(0, True, failure=verdict))
-            self.adopt(verdict)
+            self._go_over_to_sampling(call, verdict)
+            record = self._record_of((call.target, identity_of(call.inputs)), call.target)
+            record.is_checked = bool(different_rows(call.inputs, self.options.batch_dim))
 
-    def _with_sampling(self, call: CheckedCall, verdict: Verdict) -> Verdict:
-        """The verdict, with as many samples as this call needs."""
-        seeds, aim = Generators(_KEY), min(_SAMPLING_ERROR, self.tolerance or _SAMPLING_ERROR)
-
-        def sampler(count: int) -> list[Moments]:
-            changes: Any = {"method": "sampling", "samples": count, "seed": seeds.key()}
-            return call.estimate(dataclasses.replace(self.options, **changes, bfloat16=False))
-
-        least = max(_LEAST_SAMPLES, self.options.samples, verdict.samples or 0)
-        count, found = enough_samples(sampler, least, aim, lambda more: more <= _MOST_SAMPLES)
-        if found.error() > self.limit:
+    def _go_over_to_sampling(self, call: CheckedCall, verdict: Verdict) -> None:
+        """With as many samples as this call needs, and never fewer than before."""
+        aim = min(_SAMPLING_ERROR, self.tolerance or _SAMPLING_ERROR)
+        least = max(self.running.samples, verdict.samples or 0)
+        count, error = needed_samples(call, self.options, least, aim, _KEY)
+        if error > self.limit and count != verdict.samples:
             self.unsaid.append(
-                f"even {count} samples leave an error of {found.error():.2f}. Outputs that seldom "
-                "move, as after a ReLU or a saturated softmax, need very many: convert the model "
-                "up to its logits"
+                f"even {count} samples leave an error of {error:.2f}. Outputs that seldom move, as "
+                "after a ReLU or a saturated softmax, need very many: convert the model up to its "
+                "logits"
             )
-        return verdict._replace(method="sampling", samples=count)
+        if count != verdict.samples:
+            self.adopt(verdict._replace(method="sampling", samples=count))
+
+    # Storage
 
     def saved(self) -> dict[str, Any]:
-        """The verdict and what it rests on, as plain data. It is part of format 3."""
-        is_current = versions_of(self.weights) == self.versions and not self.is_stale
-        settled = {
-            form: [[t.size, t.failure] for t in tallies if t.is_settled]
-            for form, tallies in self.tallies.items()
-        }
-        return {
-            "verdict": self.verdict,
-            "tolerance": self.tolerance,
-            "settled": settled if is_current else {},
-        }
+        """The verdict and what it rests on, as plain data. It is part of format 4."""
+        with self.lock:
+            if self.fingerprint.has_changed():
+                self._records = {}
+            weights = self._weights()
+            checked = dict(self._stored) if self._stored_for == weights else {}
+            checked |= {repr(k): r.drift.baseline for k, r in self._records.items() if r.is_checked}
+        evidence = {"weights": weights, "checked": checked, "modules": sorted(self._modules)}
+        return {"verdict": self.verdict, "tolerance": self.tolerance, **evidence}
 
     @classmethod
     def loaded(cls, options: Options, saved: dict[str, Any]) -> "SpotCheck":
+        """A verdict of format 3 does not say which weights it is for, so it is measured again."""
         check = cls(options, saved["tolerance"])
-        for form, tallies in saved["settled"].items():
-            for size, failure in tallies:
-                tally = _Tally(size, True, failure=failure and Verdict(*failure))
-                check.tallies.setdefault(form, []).append(tally)
         check.adopt(saved["verdict"] and Verdict(*saved["verdict"]))
+        check.rest_on(saved.get("weights"), saved.get("checked", {}), saved.get("modules", []))
         return check
+
+    def rest_on(self, weights: Any, checked: Mapping[str, Any], modules: Iterable[str]) -> None:
+        """Takes stored evidence, which holds while the model has the `weights` that it names."""
+        self._stored_for, self._stored, self._modules = weights, dict(checked), set(modules)

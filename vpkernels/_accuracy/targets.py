@@ -1,28 +1,21 @@
-"""The results of `model(x)` and of `model.classify(x)`, in the form in which they are judged."""
+"""What a call returns, in the form in which it is judged: always as a list of Moments."""
 
-from collections.abc import Callable, Iterator
+import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._methods import (
-    Estimator,
-    LogitsPicker,
-    RunningMoments,
-    RunRequest,
-    classify,
-    draws,
-    is_float_tensor,
-    scored,
-)
-from .._moments import Moments
-from .._reference import Inputs
-from .._rules import Request, leaves, moments_in
+from .._methods import Classification, LogitsPicker, RunRequest, classify, is_float_tensor, scored
+from .._moments import Moments, widen
+from .._reference import Inputs, Plan
+from .._rules import Request, Wanted, leaves, moments_in
 from ..functional._logits import entropies
-from .measure import Halves
+from .measure import column_axis
 
 _LEAST_SHARE = 0.05  # a row's mutual information counts as at least this share of the average
+_DIRECTIONS = 4  # along which a covariance is judged
 
 
 def score_moments(probabilities: Tensor, information: Tensor, dim: int) -> Moments:
@@ -31,54 +24,95 @@ def score_moments(probabilities: Tensor, information: Tensor, dim: int) -> Momen
     With z = 2 √p, the mutual information is about half of the summed variances of z. So the std
     error is that of its root, and the mean error is that of the probabilities in like units.
     """
-    information = information + _LEAST_SHARE * information.detach().mean()
+    information = information + _LEAST_SHARE * information.detach().nanmean()
     var = (information * (2 / probabilities.shape[dim])).unsqueeze(dim)
     return Moments(2 * (probabilities + 1e-12).sqrt(), var.expand(probabilities.shape))
 
 
-class Target(NamedTuple):
-    """What is judged: the outputs' moments, or what `classify` returns for this class axis."""
+def _directions(size: int, like: Tensor) -> Tensor:
+    """(size, 4) signs: the first direction is the sum of all values, and the others are random."""
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (size, _DIRECTIONS), generator=generator, device="cpu") * 2 - 1
+    signs[:, 0] = 1
+    return signs.to(like.device, like.dtype)
 
-    is_classifier: bool = False
+
+def _projected(y: Tensor, batch_dim: int) -> Tensor:
+    rows = widen(y).movedim(batch_dim, 0) if y.dim() > 1 else widen(y).reshape(-1)
+    rows = rows.reshape(len(rows), -1)
+    return rows @ _directions(rows.shape[1], rows)
+
+
+class View(enum.Enum):
+    """Which of a model's results is judged."""
+
+    MOMENTS = enum.auto()
+    COVARIANCE = enum.auto()
+    SCORES = enum.auto()  # of `classify`
+    LOGITS = enum.auto()  # the same
+
+
+class Target(NamedTuple):
+    """A view of the model, with the class axis if it is one of `classify`."""
+
+    view: View = View.MOMENTS
     class_dim: int | None = None
 
-    def estimate(self, run: RunRequest, inputs: Inputs, request: Request) -> list[Moments]:
-        if not self.is_classifier:
-            return moments_in(run(inputs, request).output)
-        result = classify(run, inputs, request, self.class_dim)
+    @classmethod
+    def fitted_by(cls, class_dim: int | None) -> "Target":
+        """What `calibrate` and `auto` fit and judge, given their `class_dim`."""
+        return cls() if class_dim is None else cls(View.SCORES, class_dim)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.view in (View.SCORES, View.LOGITS)
+
+    def of_classification(self, result: Classification) -> list[Moments]:
+        if self.view is View.LOGITS:
+            return [result.judged_logits]
         return [score_moments(*result.judged_scores)]
 
-    def sampled(self) -> tuple[Callable[[Any], Any] | None, Callable[..., list[Moments]]]:
+    def estimate(self, run: RunRequest, inputs: Inputs, request: Request) -> list[Moments]:
+        if self.is_classifier:
+            return self.of_classification(classify(run, inputs, request, self.class_dim))
+        outputs = moments_in(run(inputs, request).output)
+        if self.view is View.MOMENTS:
+            return outputs
+        found = run(inputs, request._replace(wanted=Wanted(is_covariance=True))).output
+        projected = []
+        for y, covariance in zip(outputs, filter(is_float_tensor, leaves(found)), strict=True):
+            directions = _directions(covariance.shape[-1], covariance)
+            var = (covariance @ directions * directions).sum(-2).clamp_min(0)
+            projected.append(Moments(_projected(y.mean, request.options.batch_dim), var))
+        return projected
+
+    def sampled(self, batch_dim: int) -> tuple[Callable[[Any], Any], Callable[..., list[Moments]]]:
         """What to make of each draw, and how the moments of that give those that are judged.
 
         The second function also takes the number of independent draws.
         """
-        if not self.is_classifier:
-            return None, lambda outputs, count: outputs
         pick = LogitsPicker(self.class_dim)
+
+        def projections(output: Any) -> list[Tensor]:
+            return [_projected(y, batch_dim) for y in leaves(output) if y.is_floating_point()]
 
         def scores(outputs: list[Moments], count: float) -> list[Moments]:
             probabilities, entropy = (y.mean for y in outputs)
             information = entropies(probabilities, entropy, pick.dim)[1]
             return [score_moments(probabilities, information / (1 - 1 / count), pick.dim)]
 
-        return lambda output: scored(pick, output)[1:], scores
+        if self.view is View.SCORES:
+            return lambda output: scored(pick, output)[1:], scores
+        then = {View.COVARIANCE: projections, View.LOGITS: pick}.get(self.view, lambda y: y)
+        return then, lambda outputs, count: outputs  # type: ignore[return-value]
 
-    def doubling_halves(
-        self, estimator: Estimator, inputs: Inputs, seed: int
-    ) -> Iterator[list[Halves]]:
-        """The reference's halves for each output: of 16 draws, then 32, 64 and so on."""
-        (then, judged), plan = self.sampled(), estimator.plans.plan_for(inputs)
-        totals: list[list[RunningMoments]] = [[], []]
-        for count, output in enumerate(draws(estimator, plan, inputs, seed, then), 1):
-            tensors = list(filter(is_float_tensor, leaves(output)))
-            half = totals[count % 2] = totals[count % 2] or [RunningMoments() for _ in tensors]
-            with torch.no_grad():
-                for total, tensor in zip(half, tensors, strict=True):
-                    total.add(tensor[None])
-            if count >= 16 and count & (count - 1) == 0:
-                both = [judged([total.moments() for total in own], count / 2) for own in totals]
-                yield [Halves(pair, (count // 2,) * 2) for pair in zip(*both, strict=True)]
+    def column_axes(self, plan: Plan, outputs: list[Moments]) -> list[int | None]:
+        """Class scores share one floor, and are not judged by column."""
+        if self.view is View.SCORES:
+            return [None] * len(outputs)
+        are_known = self.view is View.MOMENTS and len(plan.channel_axes) == len(outputs)
+        channels = plan.channel_axes if are_known else [None] * len(outputs)
+        return [column_axis(y.mean, axis) for y, axis in zip(outputs, channels, strict=True)]
 
 
 MOMENTS: Target = Target()

@@ -12,10 +12,12 @@ class Verdict(NamedTuple):
         std_error, mean_error: Of `checked`, for its worst output. None if it refused the model.
         is_close: Whether both errors are within the limit.
         limit: The largest error that passes.
-        rows: How many different rows the errors were measured on. Below 8 they are provisional.
+        rows: How many different rows the errors were measured on. Rows that are all alike, or
+            not finite, count as none.
         refusal: Why `checked` refused the model, if it did.
         samples: How many the sampling method takes, where it runs in place of `checked`.
         why_looped: Why the samples are drawn by a slow loop, if they are.
+        column_error: That of one column of an output, where only that is too far off.
     """
 
     method: str
@@ -28,6 +30,7 @@ class Verdict(NamedTuple):
     refusal: str | None = None
     samples: int | None = None
     why_looped: str | None = None
+    column_error: float | None = None
 
     def __repr__(self) -> str:
         if self.refusal is not None:
@@ -40,6 +43,8 @@ class Verdict(NamedTuple):
                 f"{self.limit:.2f} is the limit."
             )
         sentences = [finding]
+        if self.column_error is not None:
+            sentences.append(f"But one column has an error of at least {self.column_error:.2f}.")
         if self.samples is not None:
             sentences.append(
                 f"So the model takes {self.samples} samples. vp.auto may find a faster way."

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._accuracy import Halves, agreement, row_errors
+from .._accuracy import Halves, agreement, evidence_from
 from .._survey import describe_machine
 from . import cases, checks
 from .cases import Work
@@ -66,7 +66,7 @@ def _works(device: str, is_quick: bool) -> dict[str, Callable[[], Work]]:
 
 def _measured(name: str, work: Work, laps: int) -> Row:
     halves = work.sampled(_REFERENCE_SAMPLES), work.sampled(_REFERENCE_SAMPLES)
-    found = agreement([row_errors(work.ours(), Halves(halves, (_REFERENCE_SAMPLES,) * 2))])
+    found = agreement([evidence_from(work.ours(), Halves(halves, (_REFERENCE_SAMPLES,) * 2))])
     # N samples have a mean error of 1 / √N. They must be no worse than we are on both counts.
     for_the_mean = 1 / max(found.mean_error**2, 1 / _MOST_SAMPLES)
     samples = min(max(math.ceil(min(found.equivalent_samples, for_the_mean)), 2), _MOST_SAMPLES)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._accuracy import MOMENTS, SETTLING_ROWS, Target
-from .._convert import Converted
-from .._fit import Example, alone, bar, on_device_of, read_examples
+from .._accuracy import MOMENTS, SETTLING_ROWS, Target, View
+from .._convert import Converted, bar, on_device_of
+from .._fit import Example, alone, read_examples
 from .._moments import Moments, widen
 from .._rules import map_leaves
 from ..nn._base import propagate
@@ -48,12 +48,8 @@ def _kinds_of(examples: list[Example], dim: int) -> list[TargetKind]:
 
 def _settle_the_method(model: Converted, examples: list[Example], target: Target) -> None:
     """Lets the spot check decide, on what will be used: the class scores, or else the moments."""
-    for example in examples[:SETTLING_ROWS]:
-        args, kwargs = on_device_of(model, example.inputs)
-        if target.is_classifier:
-            model.classify(*args, class_dim=target.class_dim, **kwargs)
-        else:
-            model(*args, **kwargs)
+    for example in examples[:SETTLING_ROWS] if model.checks else ():
+        model.engine.check_now(target, on_device_of(model, example.inputs))
         verdict = model.engine.check.verdict
         if verdict is None or verdict.rows >= SETTLING_ROWS or verdict.refusal:
             return
@@ -211,7 +207,7 @@ def conformal(
         examples = read_examples(batches, unpack, max_batches, progress, seed)
         kinds = _kinds_of(examples, -1 if class_dim is None else class_dim)
         is_classifier = len(kinds) == 1 and kinds[0].is_class and kinds[0].key is None
-        target = Target(True, class_dim) if is_classifier else MOMENTS
+        target = Target(View.SCORES, class_dim) if is_classifier else MOMENTS
         _settle_the_method(predictor.model, examples, target)
         predictor.freeze(kinds, class_dim)
         predictor.store(*_fit(_Run(predictor, examples, progress), coverage, seed))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._rules import class_probabilities, leaves, logits_in
+from .._rules import class_probabilities, leaves, logits_in, settled
 
 IGNORED_CLASS = -100
 
@@ -31,7 +31,7 @@ class OutputPicker:
         self.select, self.kinds, self.class_dim = select, kinds, class_dim
 
     def __call__(self, output: Any) -> list[Any]:
-        output = output if self.select is None else self.select(output)
+        output = settled(output if self.select is None else self.select(output))
         pairs = zip(self._matched(output), self.kinds, strict=True)
         return [self._probabilities(y) if kind.is_class else y for y, kind in pairs]
 

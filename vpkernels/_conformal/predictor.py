@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._accuracy import Fingerprint
 from .._compat import is_eager, register_result
 from .._convert import Converted, as_tensor, from_tensor, give_own_forward, twin_of
 from .._moments import Moments
@@ -33,6 +34,8 @@ class Conformal(nn.Module):
         noise_var: For each regression output, the fitted variance of the targets' own noise.
         temperature: For each classifier output, the fitted temperature.
     """
+
+    _seen: Fingerprint | None = None
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -78,16 +81,15 @@ class Conformal(nn.Module):
 
     def accept_weights(self) -> None:
         """Takes the present weights to be those that it was fitted to."""
-        self._weights = self.model.engine.fingerprint()
+        self._weights = self.model.engine.weight_sums()
 
     def _has_other_weights(self) -> bool:
         """Whether the weights or the noise have changed. It takes note of them as they are."""
         self.model.engine.refresh()
-        check = self.model.engine.check
-        if check.is_at_rest():
-            return False
-        check.watch(self.model.engine.net, has_changed=False)
-        return self._weights != self.model.engine.fingerprint()
+        engine, seen = self.model.engine, self._seen
+        self._seen = engine.check.fingerprint  # which is a new one after any change to the model
+        has_changed = self._seen.has_changed() or self._seen is not seen
+        return has_changed and self._weights != engine.weight_sums()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._fitted:
@@ -111,14 +113,16 @@ class Conformal(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Conformal":
-        was_current = self._weights == self.model.engine.fingerprint()
+        was_current = self._weights == self.model.engine.weight_sums()
         super()._apply(fn, recurse)
         self._fitted = [t.to(fn(t.new_empty(0)).device) for t in self._fitted]
-        self._weights = self.model.engine.fingerprint() if was_current else None
+        self._weights = self.model.engine.weight_sums() if was_current else None
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "forward"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("forward", "_seen")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -3,6 +3,7 @@
 Its `Engine` serves the packages above. They use only the names below.
 """
 
+from .batches import as_call, bar, on_device_of, read_batches
 from .choice import Candidate, Choice
 from .compiling import give_own_forward
 from .conversion import convert
@@ -16,11 +17,15 @@ __all__ = [
     "Choice",
     "Converted",
     "OwnState",
+    "as_call",
     "as_tensor",
+    "bar",
     "checked_weight_var",
     "convert",
     "converted",
     "from_tensor",
     "give_own_forward",
+    "on_device_of",
+    "read_batches",
     "twin_of",
 ]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._accuracy import MOMENTS
 from .._compat import OpHook, as_eager, is_exporting, mend_dynamo_matmul, never_compile
 from .._methods import Run, method_entry
 from .._moments import Moments
@@ -23,6 +22,10 @@ if TYPE_CHECKING:
 
 engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 """By the id of their converted model, since a constant function cannot take one in torch 2.11."""
+_NEEDS_EVIDENCE = (
+    "the model has seen only rows that are all alike or not finite, which show nothing about its "
+    "accuracy. Run model.check(batches) on real inputs before you compile or export it"
+)
 _TENSOR, _PAIR = "<a tensor>", "<Moments>"  # where they stand in a skeleton of the inputs
 
 
@@ -112,6 +115,8 @@ def prepare(engine: "Engine", model: int, inputs: Inputs) -> str | None:
         tensors = [t for x in leaves(inputs) for t in (x if isinstance(x, Moments) else [x])]
         if refusal := _try_example(model, skeleton, *tensors):
             raise RuntimeError(refusal)
+    if _lacks_evidence(model):
+        raise RuntimeError(_NEEDS_EVIDENCE)
     return _follow_plan(model, form, is_flat(inputs))
 
 
@@ -144,12 +149,20 @@ def _refresh(model: int) -> None:
 @torch.compiler.assume_constant_result
 def _needs_example(model: int, form: tuple) -> bool:
     """Dynamo may trace the same call again, and must then get the same answer."""
-    plans, check = engines[model].estimator.plans, engines[model].check
+    engine = engines[model]
+    plans = engine.estimator.plans
     if is_exporting():
-        return form not in plans.by_form
-    if form not in plans.by_form or not check.has_seen(repr(tuple(MOMENTS)), form):
+        return plans.filed_as(form) not in plans.by_form
+    if engine.options.check or plans.filed_as(form) not in plans.by_form:
         plans.first_traced.add(form)
     return form in plans.first_traced
+
+
+@torch.compiler.assume_constant_result
+def _lacks_evidence(model: int) -> bool:
+    """A graph takes no draws, so it must not rest on a verdict that no rows support."""
+    check = engines[model].current_check()
+    return check.options.check and check.rests_on_nothing()
 
 
 @torch.compiler.assume_constant_result
@@ -174,7 +187,7 @@ def _try_example(model: int, skeleton: Any, *tensors: Tensor) -> str:
 @torch.compiler.assume_constant_result
 def _follow_plan(model: int, form: tuple, has_flat_inputs: bool) -> str | None:
     estimator, method = engines[model].estimator, engines[model].current_check().running.method
-    estimator.copy.follow(plan := estimator.plans.by_form[form])
+    estimator.copy.follow(plan := estimator.plans.by_form[estimator.plans.filed_as(form)])
     entry = method_entry(method)
     if refusal := plan.limits.state_refusal or (
         not entry.is_sampled and (estimator.refusal or plan.limits.one_pass_refusal)
@@ -183,7 +196,8 @@ def _follow_plan(model: int, form: tuple, has_flat_inputs: bool) -> str | None:
     if not entry.exports:
         return f"the {method} method cannot be exported; use the forward method or sampling"
     if entry.is_sampled and (plan.limits.why_looped or estimator.why_looped):
-        return "the model has data-dependent Python, so a loop samples it, which cannot be exported"
+        why = plan.limits.why_looped or estimator.why_looped
+        return f"a loop samples the model, which cannot be exported, since {why}"
     if plan.effects.written or (plan.effects.changes_arguments and not has_flat_inputs):
         return (
             "the model writes to its own tensors or to an object that it is given, which only "

@@ -17,7 +17,7 @@ def convert(
     *,
     rho: float | None = None,
     approx: Approx = "exact",
-    method: Literal["forward", "adjoint", "sampling"] | None = None,
+    method: Literal["forward", "adjoint", "points", "sampling"] | None = None,
     check: bool = True,
     weight_var: Mapping[str, Tensor] | Tensor | None = None,
     training: Mapping[str, bool] | None = None,
@@ -25,7 +25,7 @@ def convert(
     outputs: Callable[[Any], Any] | None = None,
     batch_dim: int = 0,
     max_outputs: int = 256,
-    samples: int = 30,
+    samples: int | None = None,
     seed: int | None = None,
     bfloat16: bool = False,
     exact_last_dropout: bool = False,
@@ -43,8 +43,9 @@ def convert(
             `calibrate` has fitted none, and is 0 by default.
         approx: The rule for activations: "exact", "probit", a `Probit`, "taylor" or "cubature".
         method: "forward" is one pass. "adjoint" keeps correlations, for one more pass per output
-            value. "sampling" is MC dropout itself, batched, and takes any model. A named method
-            always runs, and warns if it is far off.
+            value. "points" runs the model at a few sigma points, which `calibrate` must fit first.
+            "sampling" is MC dropout itself, batched, and takes any model. A named method always
+            runs, and warns if it is far off.
         check: False skips the spot check.
         weight_var: Posterior variances of parameters, by their names. It may also be one flat
             vector as laplace-torch gives it, for all trainable parameters or for the last layer.
@@ -53,13 +54,16 @@ def convert(
         outputs: A function of torch ops applied to `net`'s result, to choose what is returned.
         batch_dim: The outputs' batch axis, for the adjoint method and for covariances.
         max_outputs: The most values per row that the adjoint method takes on.
-        samples: How many the sampling method takes, from 2 to 1,000,000.
+        samples: How many samples or points to take, from 2 to 1,000,000. By default they are 30
+            samples or 8 points.
         seed: With one, the sampling method draws the same masks at every call.
         bfloat16: Whether the sampling method runs linear layers and convolutions in bfloat16.
         exact_last_dropout: Whether the sampling method uses a formula for a dropout that only one
             linear layer or convolution separates from an output. It then needs fewer samples.
     """
     net, entry = module_and_entry(net)
+    if samples is None:
+        samples = 8 if method == "points" else 30
     options = make_options(
         checked_weight_var(net, weight_var), training, noise,
         method="forward" if method is None else method,

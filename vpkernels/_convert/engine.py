@@ -4,26 +4,29 @@ import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._accuracy import MOMENTS, CheckedCall, SpotCheck, Target, Verdict
+from .._accuracy import MOMENTS, SpotCheck, Target, Verdict, View
 from .._compat import has_values, is_eager
-from .._methods import Classification, Estimate, Estimator, classify, estimate
+from .._methods import Classification, Estimate, Estimator, RunRequest, classify, estimate
+from .._moments import Moments
 from .._reference import (
     Inputs,
     ModelCopy,
     PlanCache,
     Snapshot,
     all_tensors_in,
+    cloned,
+    deep_copy,
     is_scripted,
     muted_paths,
-    shapes_of,
     with_own_scripts,
 )
-from .._rules import Options, Refusal, Request, Wanted
+from .._rules import Options, Refusal, Request, Wanted, moments_in
+from .checked_call import CallToCheck
 from .choice import Choice
 from .compiling import ModelDependencies, give_own_forward
 from .storage.records import traits_of
@@ -31,6 +34,7 @@ from .storage.rho_table import RhoTable
 from .storage.state import OwnState, load_into_hollow_model, loaded_state
 
 _rebuilding = threading.RLock()
+_Result = TypeVar("_Result")
 
 
 class Engine:
@@ -65,9 +69,9 @@ class Engine:
         if verdict is not None and verdict.method == "sampling":
             verdict = verdict._replace(why_looped=self.estimator.reason_for_a_loop())
         is_confirmed = self._choice is not None and (verdict is None or verdict.is_close)
-        return self._choice if is_confirmed and self._fitted_to == self.fingerprint() else verdict
+        return self._choice if is_confirmed and self._fitted_to == self.weight_sums() else verdict
 
-    def fingerprint(self) -> tuple:
+    def weight_sums(self) -> tuple:
         """Tells the model that was measured from one with other weights or noise rates."""
         net = self.net
         tensors = [t.detach() for t in (*net.parameters(), *net.buffers()) if has_values(t)]
@@ -79,9 +83,9 @@ class Engine:
 
     def adopt(self, state: OwnState) -> None:
         """Takes this verdict and report to be those of the present weights and calibration."""
-        state.check.watch(self.net, has_changed=False)
+        state.check.watch(self.net, self.table.traits, has_changed=False)
         self.check, self._choice, self._revision = state.check, state.choice, self.table.revision
-        self._fitted_to = state.choice and self.fingerprint()
+        self._fitted_to = state.choice and self.weight_sums()
 
     def keep_verdict(self) -> None:
         """Takes the present verdict to be that of the weights and calibration just loaded."""
@@ -111,10 +115,10 @@ class Engine:
         """Takes other options, and forgets what was found about the old ones."""
         self.take(OwnState(options, SpotCheck(options), None))
 
-    def reseed(self, seed: int | None) -> None:
-        """Takes another seed, for which the verdict holds too."""
-        self._rebuild(dataclasses.replace(self.options, seed=seed))
-        self.check.options = self.options
+    def adjust(self, **changes: Any) -> None:
+        """Takes other values of options that leave the verdict true, such as the seed."""
+        self._rebuild(dataclasses.replace(self.options, **changes))
+        self.current_check().options = self.options
         self.check.adopt(self.check.verdict)
 
     # Following the user's model
@@ -137,7 +141,7 @@ class Engine:
         if options.entry != entry:
             give_own_forward(self.module, getattr(self.net, options.entry))
         if has_changed:
-            self.check.watch(self.net, has_changed=True)
+            self.check.watch(self.net, self.table.traits, has_changed=True)
 
     def _build(self, options: Options, plans: PlanCache | None) -> None:
         net = self.net
@@ -166,19 +170,48 @@ class Engine:
     def moments(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result of an eager call of the converted model."""
         inputs = args, kwargs
-        found = self._checked(MOMENTS, inputs, lambda request: self._run_and_warn(inputs, request))
-        return found.output
+        call = CallToCheck(self, MOMENTS, inputs)
+        return self._checked(call, lambda run, request: run(inputs, request).output, moments_in)
 
     def covariance(self, inputs: Inputs) -> Any:
-        self._spot_check(MOMENTS, inputs)
-        request = self.request()._replace(wanted=Wanted(is_covariance=True))
-        return self._run_and_warn(inputs, request).output
+        def compute(run: RunRequest, request: Request) -> Any:
+            return run(inputs, request._replace(wanted=Wanted(is_covariance=True))).output
+
+        call = CallToCheck(self, Target(View.COVARIANCE), inputs)
+        return self._checked(call, compute, lambda _: call.estimate(self.check.running))
 
     def classify(self, inputs: Inputs, class_dim: int | None) -> Classification:
-        def call(request: Request) -> Classification:
-            return classify(self._run_and_warn, inputs, request, class_dim)
+        inputs = deep_copy(inputs, cloned)  # for what is computed or checked only when it is read
+        scores, logits = (Target(view, class_dim) for view in (View.SCORES, View.LOGITS))
 
-        return self._checked(Target(True, class_dim), inputs, call)
+        def compute(run: RunRequest, request: Request) -> Classification:
+            return classify(run, inputs, request, class_dim)
+
+        def with_checked_logits() -> Classification | None:
+            if self._may_check(inputs) and self.check.running is options:
+                self.check.after(CallToCheck(self, logits, inputs), lambda: [judged], set())
+                self._say_what_was_found()
+            if self.check.running is options:
+                return None
+            with torch.set_grad_enabled(judged.mean.requires_grad):
+                return compute(self._run_and_warn, self.request())
+
+        result = self._checked(CallToCheck(self, scores, inputs), compute, scores.of_classification)
+        options, judged = self.check.running, result.judged_logits
+        result.with_checked_logits = with_checked_logits
+        return result
+
+    def check_now(self, target: Target, inputs: Inputs) -> None:
+        """Runs the full check on one call, whether or not the model checks itself."""
+        self.refresh()
+        check, call = self.current_check(), CallToCheck(self, target, inputs)
+        with torch.no_grad():
+            self._following_refusals(call, lambda: check.check_now(call, self._modules_of(inputs)))
+        self._say_what_was_found()
+
+    def _modules_of(self, inputs: Inputs) -> set[str]:
+        run = self._run_and_warn(inputs, self.request()).run
+        return set() if run is None else run.modules
 
     def plain_output(self, inputs: Inputs) -> Any:
         """The result of an eager call while propagation is switched off."""
@@ -190,40 +223,60 @@ class Engine:
     def _run_and_warn(self, inputs: Inputs, request: Request) -> Estimate:
         """Runs a request for the user, who gets each warning once."""
         found = self.run(inputs, request)
-        for topic, text in found.warnings(request.options.method).items():
+        has_other_noise = bool(
+            self.estimator.copy.gaussians or (not found.run and moments_in(inputs))
+        )
+        for topic, text in found.warnings(request.options.method, has_other_noise).items():
             if topic not in self._warned:
                 self._warned.add(topic)
                 warnings.warn(text, stacklevel=8)
         return found
 
-    def _checked_call(self, target: Target, inputs: Inputs) -> CheckedCall:
-        return CheckedCall(
-            repr(tuple(target)),
-            inputs,
-            lambda options: target.estimate(self.run, inputs, self.request(options)),
-            lambda seed: target.doubling_halves(self.estimator, inputs, seed),
-        )
+    def _may_check(self, inputs: Inputs) -> bool:
+        if not (self.check.options.check and is_eager()):
+            return False
+        tensors = [x for x in (*inputs[0], *inputs[1].values()) if type(x) is Tensor]
+        is_on_host = tensors and all(tensor.is_cpu for tensor in tensors)  # which is quick to see
+        return bool(is_on_host) or all(map(has_values, all_tensors_in(inputs)))
 
-    def _spot_check(self, target: Target, inputs: Inputs) -> SpotCheck:
-        """Brings the model up to date, and checks this call if that is due and possible."""
-        self.refresh()
-        check, key = self.current_check(), shapes_of(inputs, target)
-        if check.is_due(key) and is_eager():
-            tensors = all_tensors_in(inputs)
-            if all(map(has_values, tensors)) and not check.is_repeated(key, tensors):
-                check.check(self._checked_call(target, inputs), key)
-        while check.unsaid:
-            warnings.warn(check.unsaid.pop(), stacklevel=7)
-        return check
+    def _say_what_was_found(self) -> None:
+        while self.check.unsaid:
+            warnings.warn(self.check.unsaid.pop(), stacklevel=7)
 
-    def _checked(self, target: Target, inputs: Inputs, call: Callable[[Request], Any]) -> Any:
-        """The result of `call` by the method that the spot check has decided on."""
-        check = self._spot_check(target, inputs)
-        options = check.running
+    def _following_refusals(self, call: CallToCheck, action: Callable[[], _Result]) -> _Result:
+        """Runs `action`. If the method refuses and the model may, it does so again by sampling."""
+        options = self.check.running
         try:
-            return call(self.request(options))
+            return action()
         except Refusal as refusal:
             if not (options.falls_back and options.method != "sampling" and is_eager()):
                 raise
-            check.fall_back(self._checked_call(target, inputs), refusal)
-        return call(self.request())
+            self.check.fall_back(call, refusal)
+        return action()
+
+    def _checked(
+        self,
+        call: CallToCheck,
+        compute: Callable[[RunRequest, Request], _Result],
+        judged: Callable[[_Result], list[Moments]],
+    ) -> _Result:
+        """The result of `compute`, by a method that the spot check finds close enough."""
+        self.refresh()
+        check, modules = self.current_check(), set[str]()
+
+        def run(inputs: Inputs, request: Request) -> Estimate:
+            found = self._run_and_warn(inputs, request)
+            if found.run is not None:
+                modules.update(found.run.modules)
+            return found
+
+        def action() -> _Result:
+            options = check.running
+            result = compute(run, self.request(options))
+            if self._may_check(call.inputs):
+                check.after(call, lambda: judged(result), modules)
+            return result if check.running is options else compute(run, self.request())
+
+        result = self._following_refusals(call, action)
+        self._say_what_was_found()
+        return result

@@ -3,18 +3,19 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._accuracy import SpotCheck, Verdict
+from .._accuracy import SpotCheck, Target, Verdict
 from .._compat import is_exporting, uncompiled
 from .._methods import Classification
 from .._rules import Options
 from ..nn._base import HasRho, Switchable
 from . import compiling
+from .batches import on_device_of, read_batches
 from .choice import Choice
 from .engine import Engine
 from .storage import state as storage
@@ -26,7 +27,7 @@ from .storage.state import OwnState
 def _option(name: str) -> property:
     def change(self: "Converted", value: Any) -> None:
         if name == "seed":
-            return self.engine.reseed(value)
+            return self.engine.adjust(seed=value)
         changes: dict[str, Any] = {name: value}
         if name == "method":
             changes["falls_back"] = False
@@ -73,6 +74,40 @@ class Converted(Switchable):
     def report(self) -> Choice | Verdict | None:
         """What `vp.auto` found, while that holds. Otherwise the spot check's verdict, or None."""
         return self.engine.report()
+
+    @property
+    def checks(self) -> bool:
+        """Whether calls run the spot check. Setting it to False keeps the present verdict."""
+        return self.engine.options.check
+
+    @checks.setter
+    def checks(self, is_on: bool) -> None:
+        self.engine.adjust(check=bool(is_on))
+
+    def check(
+        self,
+        batches: Iterable[Any],
+        *,
+        class_dim: int | None = None,
+        unpack: Callable[[Any], Any] | None = None,
+        max_batches: int | None = 8,
+    ) -> Choice | Verdict | None:
+        """Runs the full spot check now, so that no later call has to, and returns `report`.
+
+        Args:
+            batches: Inputs like those to come, in the forms that `vp.calibrate` takes.
+            class_dim: The class axis, to check what `classify` returns in place of the moments.
+            unpack: Maps a batch of any other form to one of those.
+            max_batches: The most that are read. None is all.
+        """
+        target, has_evidence = Target.fitted_by(class_dim), False
+        for batch in read_batches(batches, unpack, max_batches, False, ""):
+            inputs = on_device_of(self, batch.inputs)
+            self.engine.check_now(target, inputs)
+            has_evidence |= self.engine.check.has_evidence_on(target, inputs)
+        if not has_evidence:
+            raise ValueError("the batches are empty, or their rows are all alike or not finite")
+        return self.report
 
     def train(self, mode: bool = True) -> "Converted":
         """Changes nothing: the noise is that of the model's train(), whatever mode it is in."""

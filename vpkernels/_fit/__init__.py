@@ -7,7 +7,7 @@ from .adapter import layer_moments
 from .automatic import auto
 from .calibration import calibrate
 from .comparison import compare
-from .examples import Example, bar, on_device_of, read_batches, read_examples
+from .examples import Example, read_examples
 from .ranks import alone
 from .sampled_reference import monte_carlo
 from .timing import seconds_of
@@ -16,13 +16,10 @@ __all__ = [
     "Example",
     "alone",
     "auto",
-    "bar",
     "calibrate",
     "compare",
     "layer_moments",
     "monte_carlo",
-    "on_device_of",
-    "read_batches",
     "read_examples",
     "seconds_of",
 ]

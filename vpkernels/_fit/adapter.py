@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._accuracy import MOMENTS, Target
-from .._convert import Converted
-from .._methods import is_float_tensor
+from .._convert import Converted, as_call
+from .._methods import is_float_tensor, method_entry
 from .._moments import Moments, zero_var
 from .._reference import Inputs, ModelCopy, check_modules, cloned, deep_copy
-from .._rules import Observer, Request, map_leaves, moments_in
+from .._rules import Observer, PointSet, Request, map_leaves, moments_in
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
-from .sampled_reference import as_call
 
 
 def _as_moments(output: Any) -> Any:
@@ -31,6 +30,7 @@ class Fit(NamedTuple):
 
     rhos: Mapping[str, Any]
     terms: Mapping[str, Any]
+    points: PointSet | None = None
 
 
 def _hand_out(net: nn.Module, terms: Mapping[str, Any]) -> None:
@@ -75,7 +75,8 @@ class ModelAdapter:
     def fit(self) -> Fit:
         """The present calibration."""
         if self.engine is not None:
-            return Fit(dict(self.engine.table.numbers), self.engine.table.terms)
+            table = self.engine.table
+            return Fit(dict(table.numbers), table.terms, table.points)
         return Fit(
             {path: layer.rho.item() for path, layer in self.layers.items()},
             {
@@ -89,7 +90,7 @@ class ModelAdapter:
     def store(self, fit: Fit, default: float | None = None) -> None:
         """Sites that `fit` leaves out keep their ρ, unless `default` is given."""
         if self.engine is not None:
-            return self.engine.table.adopt(fit.rhos, fit.terms, default)
+            return self.engine.table.adopt(*fit, default)
         for path, layer in self.layers.items():
             if (rho := fit.rhos.get(path, default)) is None:
                 continue
@@ -101,10 +102,10 @@ class ModelAdapter:
 
     def _request(self, fit: Fit | None, observer: Observer | None = None) -> Request:
         assert self.engine is not None
-        rhos, terms = fit or self.fit()
+        rhos, terms, points = fit or self.fit()
         request = self.engine.request(self.engine.options)
         return request._replace(
-            calibration=request.calibration._replace(rhos=rhos, terms=terms),
+            calibration=request.calibration._replace(rhos=rhos, terms=terms, points=points),
             observer=observer,
             keeps_graph=torch.is_grad_enabled(),
         )
@@ -161,7 +162,7 @@ class ModelAdapter:
                 f"{p} ({type(m).__name__})" for p, m in self.model.named_modules() if _is_noisy(m)
             ]
         _, plan, run = self.engine.run((args, kwargs), self.engine.request())
-        if run is None or self.engine.check.running.method == "sampling":
+        if run is None or method_entry(self.engine.check.running.method).is_sampled:
             names = [f"{path or 'top level'} (sampled)" for path in plan.remarks.drawing]
         else:
             names = [f"{source.path or 'top level'} ({source.kind})" for source in run.sources]

@@ -11,9 +11,11 @@ from torch import nn
 from .._accuracy import Target
 from .._convert import Converted, convert
 from .._methods import METHODS, method_entry
+from .candidates import Goal
 from .examples import read_examples
 from .ranks import alone
 from .search import Search
+from .timing import wall_clock
 
 LEAST_TOLERANCE = 0.005
 _CHOSEN_HERE = ("method", "samples", "rho", "bfloat16", "exact_last_dropout")
@@ -26,7 +28,7 @@ def auto(
     tolerance: float = 0.1,
     seconds: float = 240.0,
     class_dim: int | None = None,
-    methods: Collection[str] = tuple(METHODS),
+    methods: Collection[str] = ("forward", "points", "sampling"),
     unpack: Callable[[Any], Any] | None = None,
     max_batches: int | None = 64,
     seed: int | None = None,
@@ -35,7 +37,7 @@ def auto(
 ) -> Converted:
     """The fastest converted model that is within `tolerance` of MC dropout on held-out rows.
 
-    It tries the forward method, its calibrations and the adjoint method. Sampling, with as many
+    It tries the forward method, its calibrations and learned sigma points. Sampling, with as many
     samples as it takes, is the last resort. The result's `report` says how each of them did. A
     candidate must be within the tolerance for every output, allowing for how little was measured,
     and within twice the tolerance on disturbed rows. Under torch.distributed each rank chooses
@@ -48,12 +50,12 @@ def auto(
             least 8 values of each output.
         tolerance: For the std error, and for the mean's error in stds. 0.1 is about 10%. It must be
             at least 0.005.
-        seconds: The time budget, which the calibrations keep to. The reference for one batch, and
-            the check of the sampling method, are finished however long they take.
+        seconds: The time budget. If it is too short to measure anything, a warning at the start
+            says what the least budget is.
         class_dim: The class axis, if the model gives logits. Then what `classify` returns is fitted
             and judged, in place of the logits' stds.
-        methods: Those that it may choose. `("forward", "sampling")` are the two that compile,
-            export and have gradients. Without "sampling" it raises if no other is close enough.
+        methods: Those that it may choose. The usual three compile, export and have gradients,
+            which "adjoint" does not. Without "sampling" it raises if no other is close enough.
         unpack: Maps a batch of any other form to one that `calibrate` takes.
         max_batches: The most that are read; None is all.
         seed: For the search, and for the model if it samples. Timings may still change the choice.
@@ -71,10 +73,12 @@ def auto(
     if not list(map(method_entry, methods)):
         raise ValueError(f"methods is empty; choose from {list(METHODS)}")
     sampler = convert(net, method="sampling", seed=seed, **options)
-    target = Target(class_dim is not None, class_dim)
+    target = Target.fitted_by(class_dim)
     with torch.inference_mode(False), torch.no_grad(), alone():
         examples = read_examples(batches, unpack, max_batches, progress, seed)
-        model = Search(sampler, examples, tolerance, seconds, progress, target).choose(methods)
+        model = Search(
+            sampler, examples, Goal(tolerance, target), seconds, progress, wall_clock
+        ).choose(methods)
     report: Any = model.report
     if (error := max(report.chosen.std_error, report.chosen.mean_error)) > tolerance:
         warnings.warn(

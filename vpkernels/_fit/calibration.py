@@ -18,10 +18,12 @@ from .._moments import Moments, widen
 from .._rules import NeedsCalibration, check_samples, moments_in
 from ..functional._checks import non_negative
 from .adapter import Fit, ModelAdapter
-from .examples import Budget, Example, evidence_of, read_examples, sampled, split
+from .examples import Budget, Example, NotFinite, evidence_of, read_examples, sampled, split
 from .fit_channels import fit_channels
 from .fit_sites import fit_sites
 from .free_sites import try_once
+from .points.fit import PointFitter
+from .points.survey import Survey, surveyed
 from .ranks import from_every_rank, summed
 from .report import CalibrationReport
 from .sampled_reference import ReferenceSampler
@@ -29,6 +31,7 @@ from .sampled_reference import ReferenceSampler
 _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i in range(1, 21)])
 _MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
 MOST_BATCHES = {"site": 8, "channel": 64}
+_POINT_BATCHES = 256
 
 
 def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> float:
@@ -117,16 +120,41 @@ def fit_and_store(
         fit = fit_sites(adapter, kept, progress)
     else:
         fit = fit_channels(adapter, kept, held, budget, progress, seed, aim)
-    before = _measured(adapter, present, held)
-    after = _measured(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), held)
+    used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
+    whole = Fit({**present.rhos, **fit.rhos}, fit.terms)
+    return _stored_if_better(adapter, whole, Fit(used, fit.terms, present.points), held, budget)
+
+
+def _stored_if_better(
+    adapter: ModelAdapter, whole: Fit, changes: Fit, held: list[Example], budget: Budget
+) -> CalibrationReport:
+    """`whole` is the new calibration, and `changes` the part of it that is to be stored."""
+    before, after = _measured(adapter, adapter.fit(), held), _measured(adapter, whole, held)
     if after is None or after.error() == math.inf:
-        raise ValueError("the model's variances are not finite on these batches")
+        raise NotFinite("the model's variances are not finite on these batches")
     notes = tuple(dict.fromkeys(budget.notes))
     if before is not None and after.error() > before.error():
         return CalibrationReport(before, before, False, notes)
-    used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
-    adapter.store(Fit(used, fit.terms))
+    adapter.store(changes)
     return CalibrationReport(before, after, True, notes)
+
+
+def _fit_points(
+    adapter: ModelAdapter,
+    survey: Survey,
+    examples: list[Example],
+    budget: Budget,
+    progress: bool,
+    seed: int | None,
+) -> CalibrationReport:
+    """The new points replace any present ones only if they are better on held-out rows."""
+    assert adapter.engine is not None
+    (kept, held), present, points = split(examples), adapter.fit(), None
+    if kept:
+        fitter = PointFitter(adapter, survey, kept, seed)
+        points = fitter.fit(adapter.engine.options.samples, budget, progress)
+    fit = present._replace(points=next(filter(None, from_every_rank(points))))
+    return _stored_if_better(adapter, fit, fit._replace(rhos={}), held, budget)
 
 
 def _fit_to_labels(
@@ -166,7 +194,8 @@ def calibrate(
     all get the same result.
 
     Args:
-        model: The result of `convert` with the forward method, or a model of `vp.nn` layers.
+        model: The result of `convert` with the forward method or with `method="points"`, or a
+            model of `vp.nn` layers. For points it fits those, and `per` is not used.
         batches: Read once. Each is an input, an (input, target) pair or a dict of keyword
             arguments. Every step of the fit runs one of them with gradients.
         per: "site" fits one ρ for each affine map. "channel" fits gains, coherent directions and a
@@ -178,15 +207,16 @@ def calibrate(
             fitted and judged, in place of the logits' stds.
         unpack: Maps a batch of any other form to one of those above.
         noise_var: The variance of the observations, for regression targets.
-        max_batches: The most that are read: by default 8 per site and 64 per channel. None is all.
-        samples: Drawn for each batch: by default 100. Per channel that falls to 32 for
-            many outputs, and to as few as 12 to keep within a quarter of `seconds`.
-        seconds: A fit per channel plans its steps for this time on a modest machine, sampling
-            included. If the time runs out even so, it stops early and warns.
+        max_batches: The most that are read: by default 8 per site, 64 per channel and 256 for
+            points. None is all.
+        samples: Drawn for each batch: by default 100. Per channel and for points that falls to 32
+            for many outputs, and to as few as 12 to keep within a quarter of `seconds`.
+        seconds: A fit per channel or of points plans its steps for this time on a modest machine,
+            sampling included. If the time runs out even so, it stops early and warns.
         seed: Makes the result repeatable, unless it warns, and spares the global generator.
         progress: Whether to show progress bars and the report.
     """
-    target = Target(class_dim is not None, class_dim)
+    target = Target.fitted_by(class_dim)
     adapter = ModelAdapter(model, target)
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
@@ -194,29 +224,39 @@ def calibrate(
         raise ValueError(f'per must be "site" or "channel", got {per!r}')
     if per == "channel" and objective == "likelihood":
         raise ValueError('objective="likelihood" chooses one ρ, so it cannot be per="channel"')
+    has_points = adapter.method == "points"
+    if has_points and objective == "likelihood":
+        raise ValueError('objective="likelihood" chooses one ρ, so it cannot fit sigma points')
     if not method_entry(adapter.method).can_be_calibrated:
         raise ValueError(
             f"the {adapter.method} method keeps correlations itself and needs no calibration"
         )
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, got {seconds!r}")
-    samples = 100 if samples is None and per == "site" else samples
+    samples = 100 if samples is None and per == "site" and not has_points else samples
     if samples is not None:
         check_samples(samples)
     if noise_var is not None:
         noise_var = non_negative(float(noise_var), "noise_var")
-    most = MOST_BATCHES[per] if max_batches == "auto" else max_batches
+    usual = _POINT_BATCHES if has_points else MOST_BATCHES[per]
+    most = usual if max_batches == "auto" else max_batches
     with torch.inference_mode(False), torch.enable_grad():
         examples = read_examples(batches, unpack, most, progress, seed)
         if objective == "likelihood":
             report = _fit_to_labels(adapter, examples, noise_var, seed)
         else:
-            try_once(adapter, examples, per)
+            # So that a model which will be refused is not sampled first.
+            survey = surveyed(adapter, examples) if has_points else None
+            if survey is None:
+                try_once(adapter, examples, per)
             reference = ReferenceSampler(adapter.model, seed, target)
             each = reference.nominal_seconds(examples[0].inputs) if examples else 1e-4
             budget = Budget(seconds, each)
             examples = sampled(reference, examples, samples, budget.share(1 / 4), progress)
-            report = fit_and_store(adapter, examples, per, budget.share(0.6), progress, seed)
+            if survey is None:
+                report = fit_and_store(adapter, examples, per, budget.share(0.6), progress, seed)
+            else:
+                report = _fit_points(adapter, survey, examples, budget.share(0.75), progress, seed)
             if budget.notes:
                 warnings.warn(f"calibrate was cut short. {budget.notes[0]}", stacklevel=2)
     if progress:

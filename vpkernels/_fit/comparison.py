@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._accuracy import Agreement, Halves, agreement, pooled, row_errors
+from .._accuracy import MOMENTS, Agreement, Halves, agreement, evidence_from, pooled
+from .._convert import as_call
 from .._methods import is_float_tensor
 from .._moments import Moments
 from .._rules import check_samples, leaves, moments_in
 from .adapter import ModelAdapter
 from .plain_sampling import fastest_sampling
 from .report import Report, uncertainty_maps
-from .sampled_reference import ReferenceSampler, as_call
+from .sampled_reference import ReferenceSampler
 from .timing import seconds_of
 
 _WATCHED_ELEMENTS = 4096  # of each module's output
@@ -34,7 +35,7 @@ def _watched(tensor: Tensor) -> Tensor:
 
 
 def _agreement(pairs: list[tuple[Moments, Halves]]) -> Agreement:
-    found = agreement([row_errors(*pair) for pair in pairs])
+    found = agreement([evidence_from(*pair) for pair in pairs])
     return found._replace(equivalent_samples=min(found.equivalent_samples, sum(pairs[0][1].counts)))
 
 
@@ -116,9 +117,9 @@ def compare(
         raise ValueError(
             "the model's outputs have other shapes in training, so they cannot be compared"
         )
-    at_outputs = [
-        Halves(pair, counts) for pair in zip(moments_in(first), moments_in(second), strict=True)
-    ]
+    axes = MOMENTS.column_axes(reference.estimator.plans.plan_for(call), outputs)
+    triples = zip(moments_in(first), moments_in(second), axes, strict=True)
+    at_outputs = [Halves((a, b), counts, axis) for a, b, axis in triples]
     at_modules = {
         p: Halves((y, second_modules[p]), counts)
         for p, y in first_modules.items()

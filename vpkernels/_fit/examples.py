@@ -1,86 +1,41 @@
-"""Batches as users give them, their sampled moments, and how far a calibration is from those."""
+"""Batches with their sampled moments, and how far a calibration is from those."""
 
 import copy
 import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from tqdm import tqdm
+from torch import Tensor
 
-from .._accuracy import Halves, log_std_ratio, pooled, row_errors, variance_floor, without_masked
+from .._accuracy import (
+    Evidence,
+    Halves,
+    evidence_from,
+    log_std_ratio,
+    pooled,
+    variance_floor,
+    without_masked,
+)
+from .._convert import bar, read_batches
 from .._moments import Moments, widen
 from .._reference import Inputs
-from .._rules import map_leaves
 from .._seeding import seeded
 from .adapter import Fit, ModelAdapter
 from .ranks import from_every_rank, summed
-from .sampled_reference import ReferenceSampler, as_call
+from .sampled_reference import ReferenceSampler
 
 _HELD_SHARE = 5  # one part in this many
 _MEAN_WEIGHT = 2
+_OUT_OF_TIME = "The time ran out, so the result depends on this machine's speed."
 _LEAST_SAMPLES, _ENOUGH_VALUES = 12, 1 << 21  # the latter for one batch, over its samples
 
 
-class Batch(NamedTuple):
-    """One item of the user's iterable, taken apart."""
-
-    inputs: Inputs
-    target: Any  # labels, if it came with any
-
-
-def bar(items: Iterable[Any] | None, progress: bool, **options: Any) -> Any:
-    return tqdm(items, leave=False, disable=not progress, **options)
-
-
-def _trackable(value: Any) -> Any:
-    """A loader may reuse its buffers, and an inference tensor cannot enter a graph."""
-    if isinstance(value, Moments):
-        return value.rearrange(_trackable)
-    return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _parsed(item: Any) -> Batch:
-    inputs, target = item, None
-    if type(item) in (tuple, list):
-        if len(item) not in (1, 2):
-            raise ValueError(
-                f"a batch has {len(item)} parts, but must be an input, an (input, target) pair "
-                "or a dict of keyword arguments. Pass unpack=, a function from a batch to those"
-            )
-        inputs, target = item[0], item[1] if len(item) == 2 else None
-    call = ((), dict(inputs)) if isinstance(inputs, Mapping) else as_call(inputs, None)
-    return Batch(map_leaves(_trackable, call), target)
-
-
-def read_batches(
-    batches: Iterable[Any],
-    unpack: Callable[[Any], Any] | None,
-    most: int | None,
-    progress: bool,
-    doing: str,
-) -> Iterator[Batch]:
-    if isinstance(batches, Tensor | Mapping | Moments):
-        raise TypeError("batches must be an iterable of batches; for a single batch pass [batch]")
-    try:
-        total: Any = min(len(batches), most or math.inf)  # type: ignore[arg-type]
-    except TypeError:
-        total = most
-    items = bar(itertools.islice(batches, most), progress, total=total, desc=doing, unit="batch")
-    return (_parsed(item if unpack is None else unpack(item)) for item in items)
-
-
-def on_device_of(model: nn.Module, inputs: Inputs) -> Inputs:
-    """The inputs on the device of the model's parameters, if those have one."""
-    devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) != 1:
-        return inputs
-    (device,) = devices
-    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, inputs)
+class NotFinite(ValueError):
+    """A method's variances have overflowed, or are NaN, so there is nothing to fit."""
 
 
 def require_data(count: int) -> None:
@@ -99,6 +54,9 @@ class Example(NamedTuple):
     @property
     def sampled(self) -> list[Moments]:
         return [pooled(halves) for halves in self.halves]
+
+    def counted_halves(self) -> list[Halves]:
+        return [own._replace(moments=tuple(map(self.counted, own.moments))) for own in self.halves]  # type: ignore[arg-type]
 
     def counted(self, y: Moments) -> Moments:
         """The rows that count, or the values that do if the rows are too few to be shared out."""
@@ -132,6 +90,7 @@ class Budget:
     def __init__(self, seconds: float, seconds_per_pass: float) -> None:
         self.passes = seconds / seconds_per_pass
         self.deadline = [time.perf_counter() + seconds]  # shared with its shares, as are the notes
+        self.grace = max(seconds / 5, 2.0)  # by which the last step of a search may overrun
         self.notes: list[str] = []
 
     def share(self, fraction: float) -> "Budget":
@@ -142,10 +101,28 @@ class Budget:
     def extend(self, seconds: float) -> None:
         self.deadline[0] += seconds
 
+    def seconds_left(self) -> float:
+        return self.deadline[0] - time.perf_counter()
+
     def is_spent(self) -> bool:
-        if is_spent := time.perf_counter() > self.deadline[0]:
-            self.notes.append("The time ran out, so the result depends on this machine's speed.")
+        if is_spent := self.seconds_left() < 0:
+            self.notes.append(_OUT_OF_TIME)
         return is_spent
+
+    def countdown(self) -> Callable[[], float]:
+        """A function that gives 1 until a quarter of the time that is left now remains.
+
+        Then it falls to 0 at the deadline, so that a fit can lower its rate before it must stop.
+        """
+        last_part = max(self.seconds_left(), 1e-9) / 4
+
+        def left() -> float:
+            share = self.seconds_left() / last_part
+            if share < 1:
+                self.notes.append(_OUT_OF_TIME)
+            return min(share, 1.0)
+
+        return left
 
     def can_afford(self, passes: float) -> bool:
         return passes <= self.passes and not self.is_spent()
@@ -176,15 +153,12 @@ def sampled(
 @torch.no_grad()
 def evidence_of(
     outputs: Callable[[Inputs], list[Moments]], examples: Sequence[Example]
-) -> list[list[Tensor]]:
-    """For each output, the `row_errors` of each example's counted rows."""
-    by_example = [
-        [
-            row_errors(example.counted(y), Halves((example.counted(a), example.counted(b)), counts))
-            for y, ((a, b), counts) in zip(outputs(example.inputs), example.halves, strict=True)
-        ]
-        for example in examples
-    ]
+) -> list[list[Evidence]]:
+    """For each output, the evidence from each example's counted rows."""
+    by_example = []
+    for example in examples:
+        pairs = zip(outputs(example.inputs), example.counted_halves(), strict=True)
+        by_example.append([evidence_from(example.counted(y), halves) for y, halves in pairs])
     by_output = itertools.zip_longest(*by_example)
     return [[rows for rows in output if rows is not None] for output in by_output]
 
@@ -217,8 +191,8 @@ def losses(outputs: list[Moments], example: Example) -> Tensor:
         raise ValueError("the model has no floating-point output")
     for ours, halves in zip(outputs, example.halves, strict=True):
         sampled = pooled(halves)
-        ours, floor = without_masked(ours, sampled), variance_floor(sampled.var)
-        ours, sampled = example.counted(ours), example.counted(sampled)
+        ours, sampled = example.counted(without_masked(ours, sampled)), example.counted(sampled)
+        floor = variance_floor(sampled, halves.axis)
         is_noisy = sampled.var > floor
         ratio = log_std_ratio(ours.var, sampled.var, floor)
         ratio = ratio + _log_std_bias(sum(halves.counts)) * is_noisy

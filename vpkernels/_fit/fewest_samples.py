@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._accuracy import Agreement, Sampler, Target, enough_samples, own_error, pair_errors
+from .._accuracy import Agreement, Draws, Target, enough_samples, own_error, pair_errors
 from .._convert import Converted
 from .._moments import Moments
 from .._seeding import Generators, next_key
@@ -14,7 +14,7 @@ from .examples import Budget, Example
 from .judge import SURENESS, Judge
 
 MOST_SAMPLES = 10000
-_TRIAL_SAMPLES = 16
+_TRIAL_SAMPLES, _MARGIN = 16, 1.2
 
 
 class SampleCount(NamedTuple):
@@ -58,20 +58,28 @@ class SamplingTrial:
             by_example.append([example.counted(y) for y in outputs])
         return [_joined(parts) for parts in zip(*by_example, strict=True)]
 
-    def _sampler(self, examples: list[Example]) -> Sampler:
-        return lambda count: self._outputs(examples, samples=count, seed=next_key(self.seeds))
+    def _sampler(self, examples: list[Example]) -> Draws:
+        return Draws(
+            lambda count: self._outputs(examples, samples=count, seed=next_key(self.seeds)),
+            self._axes,
+        )
+
+    def _axes(self, outputs: list[Moments]) -> list[int | None]:
+        return [halves.axis for halves in self.judge.held[0].halves]
 
     def last_dropout_gain(self) -> float:
         """How many times fewer samples have the same error, if the last dropout is integrated."""
         key, held = next_key(self.seeds), self.judge.held[:1]
 
-        def sampler(is_exact: bool) -> Sampler:
+        def sampler(is_exact: bool) -> Draws:
             seeds = Generators(key)  # the same masks with the formula and without it
-            return lambda count: self._outputs(
-                held, samples=count, seed=seeds.key(), exact_last_dropout=is_exact
+            options = {"exact_last_dropout": is_exact}
+            return Draws(
+                lambda count: self._outputs(held, samples=count, seed=seeds.key(), **options),
+                self._axes,
             )
 
-        pairs = zip(sampler(False)(2), sampler(True)(2), strict=True)
+        pairs = zip(sampler(False).draw(2), sampler(True).draw(2), strict=True)
         if all(torch.equal(drawn.var, exact.var) for drawn, exact in pairs):
             return 1.0  # the formula applies to no output
         drawn, exact = [own_error(sampler(flag), _TRIAL_SAMPLES, 32) for flag in (False, True)]
@@ -105,12 +113,28 @@ class SamplingTrial:
         def error_on(example: Example) -> float:
             same: Any = {"samples": _TRIAL_SAMPLES, "seed": next_key(self.seeds)}
             both = [self._outputs([example], **same, bfloat16=flag) for flag in (False, True)]
-            squares = [pair_errors(*pair).mean(1) for pair in zip(*both, strict=True)]
+            triples = zip(*both, self._axes(both[0]), strict=True)
+            squares = [pair_errors(*each).mean(1) for each in triples]
             is_finite = all(y.var.isfinite().all() for y in both[1])
             return float(torch.cat(squares).nan_to_num(0).max()) ** 0.5 if is_finite else math.inf
 
         elsewhere = [error_on(example) / 2 for example in self.judge.disturbed.values()]
         return max([error_on(self.judge.held[0]), *elsewhere])
+
+
+def count_from_the_reference(judge: Judge, tolerance: float) -> SampleCount:
+    """A number of samples that needs no more draws, from the error of the judge's own.
+
+    It is more than the fewest, since it takes no credit for stratified masks.
+    """
+    drawn, noise = judge.samples, 0.0
+    for by_batch in zip(*[example.halves for example in judge.held], strict=False):
+        squares = torch.cat([pair_errors(a, b, axis)[0] for (a, b), _, axis in by_batch])
+        noise = max(noise, float(squares.mean().nan_to_num(0)) / 4)
+    per_sample = max(_MARGIN * noise * drawn, 1.0)  # the squared error of a mean is 1 / N
+    count = min(max(math.ceil(per_sample / tolerance**2), 2), MOST_SAMPLES)
+    std, mean = (noise * drawn / count) ** 0.5, count**-0.5
+    return SampleCount(count, Agreement(std, 1.0, mean, count, std), max(std, mean))
 
 
 def least_samples(tolerance: float) -> int:

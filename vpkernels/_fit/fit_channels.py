@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .._accuracy import worst
+from .._convert import bar
 from .adapter import Fit, ModelAdapter
-from .examples import Budget, Example, bar, evidence_of, losses, mean_loss
+from .examples import Budget, Example, evidence_of, losses, mean_loss
 from .free_sites import discover_sites
 from .judge import SURENESS
 from .ranks import from_every_rank, summed
@@ -18,6 +19,7 @@ _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
 _STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
 _FIRST_RHO = 0.02
+_TRIAL_SHARE, _HOPELESS = 8, 2.0  # one in so many steps shows an error of so many times the aim
 PROMISING = 1.5  # times the error that is aimed at: from within this, more fitting may get there
 
 
@@ -81,7 +83,7 @@ class _Fitter:
 
     @torch.no_grad()
     def _fixed_fit(self) -> Fit:
-        rhos, terms = self._fit()
+        rhos, terms, _ = self._fit()
         return Fit({site: float(rho) for site, rho in rhos.items()}, terms)
 
     def polish(self, kept: list[Example]) -> None:
@@ -130,10 +132,15 @@ def fit_channels(
 ) -> Fit:
     """The best calibration on the held-out rows, of those met on the way.
 
-    While its error is near `aim` and falling toward it, the schedule runs again at a lower rate.
+    Given an `aim`, a short schedule first tells whether that is hopeless. While its error is near
+    `aim` and falling toward it, the schedule runs again at a lower rate.
     """
     fitter = _Fitter(adapter, kept, held, seed)
     steps, before = min(from_every_rank(_affordable_steps(budget))), math.inf
+    if aim is not None and steps >= _TRIAL_SHARE * _LEAST_STEPS:
+        fitter.run(steps // _TRIAL_SHARE, _RATE, budget, progress)
+        if fitter.error() > _HOPELESS * aim:
+            return fitter.best
     for rate in (_RATE, _RATE / 2, _RATE / 4):
         fitter.run(steps, rate, budget, progress)
         # Ranks would polish on their own rows, and so come apart.

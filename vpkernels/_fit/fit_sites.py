@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._convert import bar
 from .adapter import Fit, ModelAdapter
-from .examples import Example, bar, losses
+from .examples import Example, NotFinite, losses
 from .ranks import summed
 
 _STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
@@ -37,7 +38,7 @@ def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) ->
     ones = torch.ones(len(present), dtype=torch.float64, device="cpu")
     loss, reach = objective(list(present), 1e-6 * ones, True)
     if loss == math.inf:
-        raise ValueError("the model's variances are not finite on these batches")
+        raise NotFinite("the model's variances are not finite on these batches")
     sites = [site for site, slope in zip(present, reach, strict=True) if slope != 0]
     if not sites:
         return Fit({}, {})

@@ -115,7 +115,7 @@ class _EverySite(Mapping[str, FreeSite]):
 
 
 def try_once(adapter: ModelAdapter, examples: list[Example], per: str) -> None:
-    """So that a model which will be refused is not sampled first."""
+    """Raises if the forward method refuses the model, even with this kind of calibration."""
     for example in examples[:1]:
         terms = _EverySite(torch.Generator()) if per == "channel" else {}
         adapter.outputs(example.inputs, Fit(adapter.fit().rhos, terms))

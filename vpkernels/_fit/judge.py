@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._accuracy import Agreement, worst
+from .._convert import bar
 from .._moments import Moments
-from .._reference import Inputs
+from .._reference import NOTHING_IS_RANDOM, Inputs
 from .disturb import disturbed
-from .examples import Budget, Example, bar, evidence_of
+from .examples import Budget, Example, evidence_of
 from .sampled_reference import ReferenceSampler
 
 LEAST_VALUES = 8  # of each output, among the held-out rows
@@ -30,6 +31,7 @@ class Judge:
         budget: Budget,
         progress: bool,
     ) -> None:
+        self.samples = samples
         self.held: list[Example] = []
         for example in bar(held, progress, desc="reference", unit="batch"):
             is_enough = self.held and min(self._values()) >= LEAST_VALUES
@@ -38,10 +40,7 @@ class Judge:
             self.held.append(example._replace(halves=reference.halves(example.inputs, samples)))
             self._check(self.held[-1])
         if not any(y.var.any() for example in self.held for y in example.sampled):
-            raise ValueError(
-                "nothing in the model is random, so there is no uncertainty to estimate. It needs "
-                "dropout with p > 0, a vp.nn noise layer, weight_var or an uncertain input"
-            )
+            raise ValueError(NOTHING_IS_RANDOM)
         if min(self._values()) < LEAST_VALUES:
             raise ValueError(
                 "too few rows: a fifth of them is held out, which gives "

@@ -129,7 +129,7 @@ class CalibrationReport(NamedTuple):
 
     Attributes:
         before, after: Each with `std_error`, `mean_error` and `equivalent_samples`, for the worst
-            output. `before` is None if the uncalibrated forward method refuses the model.
+            output. `before` is None if the model could not run before it was fitted.
         is_stored: False if the fit was no better, so that the model is as it was.
         notes: Anything that limited the fit, such as time that ran out.
     """
@@ -148,7 +148,7 @@ class CalibrationReport(NamedTuple):
         before = "refused" if self.before is None else f"{self.before.error():.3f}"
         lines = [
             f"Error on held-out rows: {before} before calibration and {self.after.error():.3f} "
-            f"after it. The forward method is now worth {self.equivalent_samples:.0f} samples."
+            f"after it. The model is now worth {self.equivalent_samples:.0f} samples."
         ]
         if not self.is_stored:
             lines.append("The fit was no better, so the model is as it was.")

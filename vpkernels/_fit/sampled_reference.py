@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._accuracy import MOMENTS, Halves, Target
-from .._convert import Converted, checked_weight_var
+from .._convert import Converted, as_call, checked_weight_var
 from .._methods import Estimator, RunningMoments, looped, sample
 from .._moments import Moments, widen
 from .._reference import (
@@ -27,11 +27,6 @@ from .._seeding import Generators
 from .timing import nominal_seconds
 
 _WITNESSES = 12  # samples of the plain loop that the batched ones must agree with
-
-
-def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
-    """Only a plain tuple is several arguments: a PackedSequence or a list is one."""
-    return args if type(args) is tuple else (args,), dict(kwargs or {})
 
 
 def _estimator_of(model: nn.Module, options: Options | None = None) -> Estimator:
@@ -80,13 +75,15 @@ class ReferenceSampler:
 
     def halves(self, inputs: Inputs, samples: int, is_stratified: bool = False) -> list[Halves]:
         """For each output that is judged, the moments of two halves of the samples."""
-        (then, judged), counts = self.target.sampled(), (samples - samples // 2, samples // 2)
+        then, judged = self.target.sampled(self.estimator.options.batch_dim)
+        counts = samples - samples // 2, samples // 2
         both = []
         for count in counts:
-            output = self.moments(inputs, count, None, is_stratified, then or (lambda y: y))[0]
+            output = self.moments(inputs, count, None, is_stratified, then)[0]
             # Stratified samples have a mean about as close as that of three times as many.
             both.append(judged(moments_in(output), count * (3 if is_stratified else 1)))
-        return [Halves(pair, counts) for pair in zip(*both, strict=True)]
+        axes = self.target.column_axes(self.estimator.plans.plan_for(inputs), both[0])
+        return [Halves((a, b), counts, axis) for a, b, axis in zip(*both, axes, strict=True)]
 
     @torch.no_grad()
     def moments(

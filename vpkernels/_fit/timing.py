@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from .._compat import OpHook, pytree
 from .._moments import Moments
-from .._rules import leaves
+from .._rules import Options, leaves
 
 # Seconds for an op, a written element and a floating-point operation: on two cores, and on a GPU.
 _NOMINAL_CPU, _NOMINAL_GPU = (8e-6, 6e-10, 1e-11), (1e-5, 1e-11, 1e-13)
@@ -28,7 +28,7 @@ def seconds_once(call: Callable[[], Any]) -> float:
 def seconds_of(call: Callable[[], Any]) -> float:
     """The best of three calls, of up to 25 if they are quick, or of fewer if they take seconds."""
     times: list[float] = []
-    while (len(times) < 3 and sum(times) < 5) or (len(times) < 25 and sum(times) < 0.25):
+    while (len(times) < 3 and sum(times) < 2) or (len(times) < 25 and sum(times) < 0.25):
         times.append(seconds_once(call))
     return min(times)
 
@@ -51,3 +51,11 @@ def nominal_seconds(call: Callable[[], Any]) -> float:
     with OpHook(count):
         call()
     return total
+
+
+Clock = Callable[[Options | None, Callable[[], Any]], float]
+"""From a converted model's options, or None for the plain model, and a call of it, to seconds."""
+
+
+def wall_clock(options: Options | None, call: Callable[[], Any]) -> float:
+    return seconds_of(call)

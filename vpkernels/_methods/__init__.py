@@ -7,7 +7,7 @@ packages use only the names below.
 from .classification import Classification, LogitsPicker, RunRequest, classify, scored
 from .estimator import Estimate, Estimator
 from .intercept.run import Run
-from .sampler import draws, estimate, is_float_tensor, looped, sample
+from .sampler import batched, estimate, is_float_tensor, looped, sample
 from .sampling.statistics import RunningMoments
 from .table import METHODS, method_entry
 
@@ -20,8 +20,8 @@ __all__ = [
     "Run",
     "RunRequest",
     "RunningMoments",
+    "batched",
     "classify",
-    "draws",
     "estimate",
     "is_float_tensor",
     "looped",

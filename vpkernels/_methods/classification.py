@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._moments import Moments, widen
-from .._reference import Inputs, cloned, deep_copy
+from .._reference import Inputs
 from .._rules import Request, Wanted, logits_in
 from .._seeding import next_key
 from ..functional._logits import entropies, gaussian_logits, with_other_class
@@ -41,7 +41,9 @@ class Classification:
         self._is_unbatched = (
             len(restore(logits.mean).shape) < logits.mean.dim() and logits.shape[dim] > 1
         )
-        self.logits = logits.rearrange(restore)
+        self.judged_logits, self._restore = logits, restore  # with a row axis and a class axis
+        # The scores are checked at the call, and the logits when they are read.
+        self.with_checked_logits: Callable[[], Classification | None] | None = None
         own = self._all.narrow(dim, 1, 1) if logits.shape[dim] == 1 else self._all
         self.probabilities = restore(own)
         scores = entropies(*expectations, dim)
@@ -49,8 +51,20 @@ class Classification:
         self.entropy, self.mutual_information = (s[0] if self._is_unbatched else s for s in scores)
 
     @functools.cached_property
+    def _for_logits(self) -> "Classification | None":
+        """Another result, if the logits' own check has sent the model over to sampling."""
+        return self.with_checked_logits() if self.with_checked_logits else None
+
+    @functools.cached_property
+    def logits(self) -> Moments:
+        other = self._for_logits
+        return self.judged_logits.rearrange(self._restore) if other is None else other.logits
+
+    @functools.cached_property
     def covariance(self) -> Tensor:
         """The logits' covariance, as (*positions, K, K). It is computed when it is first read."""
+        if self._for_logits is not None:
+            return self._for_logits.covariance
         return self._covariance()[0] if self._is_unbatched else self._covariance()
 
     def log_likelihood(self, labels: Tensor) -> Tensor:
@@ -69,7 +83,8 @@ class Classification:
         return torch.where(labels == -100, 0, chosen.log())
 
     def __repr__(self) -> str:
-        return f"<classification of logits of shape {tuple(self.logits.shape)}>"
+        shape = tuple(self._restore(self.judged_logits.mean).shape)
+        return f"<classification of logits of shape {shape}>"
 
 
 class LogitsPicker:
@@ -118,18 +133,20 @@ def scored(pick: LogitsPicker, output: Any) -> tuple[Tensor, ...]:
 def _sampled(
     run: RunRequest, inputs: Inputs, request: Request, pick: LogitsPicker
 ) -> tuple[Any, ...]:
-    seed = next_key(None) if request.options.seed is None else request.options.seed
-    options = dataclasses.replace(request.options, seed=seed, batch_dim=0)
+    seed = request.options.seed
+    if seed is None and method_entry(request.options.method).draws:
+        seed = next_key(None)
+    request = request._replace(options=dataclasses.replace(request.options, seed=seed, batch_dim=0))
 
     def by_position(output: Any) -> Tensor:
         return pick(output).movedim(pick.dim, -1).flatten(0, -2)
 
     def covariance() -> Tensor:  # of the same samples, which are not kept
-        flat = run(inputs, Request(options, wanted=Wanted(by_position, is_covariance=True))).output
+        flat = run(inputs, request._replace(wanted=Wanted(by_position, is_covariance=True))).output
         return flat.unflatten(0, entropy.shape)
 
     (logits, probabilities, entropy), plan, _ = run(
-        inputs, Request(options, wanted=Wanted(functools.partial(scored, pick)))
+        inputs, request._replace(wanted=Wanted(functools.partial(scored, pick)))
     )
     return logits, (probabilities.mean, entropy.mean), covariance, plan
 
@@ -137,9 +154,11 @@ def _sampled(
 def classify(
     run: RunRequest, inputs: Inputs, request: Request, class_dim: int | None
 ) -> Classification:
-    """`model.classify`, given the function by which that model runs a request."""
+    """`model.classify`, given the function by which that model runs a request.
+
+    The covariance is computed later if it is read, so the caller must not change the inputs.
+    """
     pick = LogitsPicker(class_dim)
-    inputs = deep_copy(inputs, cloned)  # the covariance is computed later, if it is read
     if method_entry(request.options.method).is_sampled:
         logits, expectations, covariance, plan = _sampled(run, inputs, request, pick)
     else:

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._compat import is_eager
 from .._reference import (
+    NOTHING_IS_RANDOM,
     Inputs,
     Plan,
     PlanCache,
@@ -42,20 +43,18 @@ class Estimate(NamedTuple):
     plan: Plan
     run: Run | None  # None if the samples were drawn by a loop
 
-    def warnings(self, method: str) -> dict[str, str]:
-        """What the user should be told about a call by this method, by topic."""
+    def warnings(self, method: str, has_other_noise: bool) -> dict[str, str]:
+        """What the user should be told about a call by this method, by topic.
+
+        `has_other_noise`: the weights or the inputs are uncertain.
+        """
         remarks, run = self.plan.remarks, self.run
         is_sampled = method_entry(method).is_sampled
         texts = remarks.sampling_warnings if is_sampled else remarks.one_pass_warnings
         found = {text: text for text in texts}
-        if run is None:
-            return found
-        if not (run.sources or run.copy.gaussians or self.plan.effects.random_functions):
-            found["certain"] = (
-                "nothing in the model is random, so every variance is zero. It needs dropout with "
-                "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
-            )
-        return found | run.warnings
+        if not (self.plan.has_noise or has_other_noise or (run and run.sources)):
+            found["certain"] = NOTHING_IS_RANDOM
+        return found | (run.warnings if run else {})
 
 
 def _one_pass_refusal(net: nn.Module, options: Options) -> Refusal | None:
@@ -102,7 +101,9 @@ class Estimator:
         plan = self.plans.plan_for(inputs, form := form_of(inputs))
         found = estimate(plan)
         if found.run is not None and found.run.is_eager:
-            needed = self.plans.plan_for_path(inputs, form, frozenset(found.run.path), plan)
+            needed = self.plans.plan_for_path(
+                inputs, form, found.run.modules | found.run.functions, plan
+            )
             if needed is not plan:
                 return found._replace(plan=needed) if plan.serves_as(needed) else estimate(needed)
         return found

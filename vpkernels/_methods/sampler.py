@@ -46,7 +46,8 @@ def estimate(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate
 def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
     """The sampled moments of the model's output, with gradients where they are recorded."""
     sources = gradient_sources(estimator.copy.attributes.tensors, inputs)
-    if sources and request.options.seed is None:  # the backward pass must repeat the draws
+    is_random = method_entry(request.options.method).draws
+    if sources and is_random and request.options.seed is None:  # a backward pass draws again
         options = dataclasses.replace(request.options, seed=next_key(None))
         request = request._replace(options=options)
 
@@ -54,7 +55,7 @@ def sample(estimator: Estimator, inputs: Inputs, request: Request) -> Estimate:
         return _batched_or_looped(estimator, plan, inputs, request)
 
     found = leaving_modes_clean(lambda: estimator.planned(inputs, by_plan), lambda: None)
-    if found.run is not None and not request.wanted.is_covariance:
+    if found.run is not None and not (is_random and request.wanted.is_covariance):
         return found
     why = found.plan.limits.why_looped or estimator.why_looped
     cause = f"the model is sampled by a loop, since {why}" if why else "they are a covariance"
@@ -67,11 +68,13 @@ def _batched_or_looped(
 ) -> Estimate:
     if plan.limits.state_refusal is not None:
         raise copy.copy(plan.limits.state_refusal)
+    if not method_entry(request.options.method).draws:
+        return _batched_by_size(estimator, plan, inputs, request)
     why_looped = plan.limits.why_looped or estimator.why_looped
     if why_looped is None:
         try:
-            return _batched(estimator, plan, inputs, request)
-        except (Unbatchable, Unsupported) as cause:  # the two ways in which a run declines a model
+            return _batched_by_size(estimator, plan, inputs, request)
+        except Unsupported as cause:
             why_looped = str(cause).split(". ")[0]
     if not is_eager():
         raise Unsupported(
@@ -83,21 +86,33 @@ def _batched_or_looped(
     return Estimate(output, plan, None)
 
 
-def _batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
+def batched(estimator: Estimator, plan: Plan, inputs: Inputs, request: Request) -> Estimate:
+    """One run with all samples or points. It refuses a model that only a loop gets right."""
+    try:
+        if plan.limits.why_looped is not None:
+            raise Unbatchable(plan.limits.why_looped)
+        return estimator.run(plan, inputs, request)
+    except Unbatchable as cause:
+        raise Unsupported(f'{cause}. Only method="sampling" follows that, by a loop') from None
+
+
+def _batched_by_size(
+    estimator: Estimator, plan: Plan, inputs: Inputs, request: Request
+) -> Estimate:
     """By the tape, unless that has shown that calls of this size fit in one chunk."""
     if not is_eager():
-        return estimator.run(plan, inputs, request)
+        return batched(estimator, plan, inputs, request)
     shapes = [tensor.shape for tensor in tensors_in(inputs)]
     ranks, sizes = tuple(map(len, shapes)), (request.options.samples, *itertools.chain(*shapes))
     known = estimator.small_calls.get(ranks)
     is_small = known is not None and all(map(operator.le, sizes, known))
     is_small = is_small and not request.wanted.is_covariance
     try:
-        found = estimator.run(plan, inputs, request._replace(is_small=is_small))
+        found = batched(estimator, plan, inputs, request._replace(is_small=is_small))
     except torch.OutOfMemoryError:
         if not is_small:
             raise
-        found = estimator.run(plan, inputs, request)  # the tape can halve its chunks
+        found = batched(estimator, plan, inputs, request)  # the tape can halve its chunks
     assert found.run is not None
     method = found.run.method
     if isinstance(method, Taped) and method.would_fit_in_a_stack() and is_flat(inputs):

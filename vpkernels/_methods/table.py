@@ -8,6 +8,7 @@ from .._rules import Method, Request
 from .adjoint.method import Adjoint
 from .forward.channels import PerChannel
 from .forward.method import Forward
+from .points.method import StackedPoints, TapedPoints
 from .sampling.stacked import Stacked
 from .sampling.taped import Taped
 
@@ -16,7 +17,8 @@ class MethodEntry(NamedTuple):
     """What the rest of the converter needs to know about a method."""
 
     make: Callable[[Request], Method]  # the method for one call
-    is_sampled: bool = False  # so it has all of the noise, and may fall back on a loop
+    is_sampled: bool = False  # it runs the model's own calls, so any op works
+    draws: bool = False  # true samples, so it has all of the noise and may fall back on a loop
     exports: bool = False  # and compiles, and has gradients
     can_be_calibrated: bool = False
     passes_per_output: float = 0.0  # the least that each value in a row costs, in plain passes
@@ -30,10 +32,15 @@ def _sampling(request: Request) -> Method:
     return Taped(request) if is_eager() and not request.is_small else Stacked(request)
 
 
+def _points(request: Request) -> Method:
+    return TapedPoints(request) if is_eager() and not request.is_small else StackedPoints(request)
+
+
 METHODS: dict[str, MethodEntry] = {
     "forward": MethodEntry(_forward, exports=True, can_be_calibrated=True),
     "adjoint": MethodEntry(Adjoint, passes_per_output=0.5),
-    "sampling": MethodEntry(_sampling, is_sampled=True, exports=True),
+    "points": MethodEntry(_points, is_sampled=True, exports=True, can_be_calibrated=True),
+    "sampling": MethodEntry(_sampling, is_sampled=True, draws=True, exports=True),
 }
 
 

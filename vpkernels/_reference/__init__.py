@@ -16,12 +16,15 @@ from .copying.model import (
 from .copying.objects import cloned, deep_copy, is_flat, reachable
 from .copying.snapshot import Snapshot
 from .loop import Inputs, Recipe, Reference, drawn
-from .noise.cache import NEEDS_A_CALL, PlanCache, all_tensors_in, form_of, shapes_of, tensors_in
-from .noise.plan import Plan
+from .noise.cache import NEEDS_A_CALL, PlanCache, all_tensors_in, form_of, tensors_in
+from .noise.channels import ChannelTracker
+from .noise.plan import NOTHING_IS_RANDOM, Plan
 from .noise.selection import muted_paths
 
 __all__ = [
     "NEEDS_A_CALL",
+    "NOTHING_IS_RANDOM",
+    "ChannelTracker",
     "Inputs",
     "ModelCopy",
     "Plan",
@@ -43,7 +46,6 @@ __all__ = [
     "module_and_entry",
     "muted_paths",
     "reachable",
-    "shapes_of",
     "tensors_in",
     "with_own_scripts",
 ]

@@ -39,7 +39,8 @@ from .core.method import (
     Wanted,
 )
 from .core.options import Options, check_samples, make_options
-from .core.scope import Scope, active
+from .core.points import Place, PointSet, PointSource, Readout
+from .core.scope import Scope, active, settled
 from .core.source import Distribution, Source
 from .core.structure import leaves, logits_in, map_leaves, moments_in, withheld_objects
 from .core.value import (
@@ -75,6 +76,10 @@ __all__ = [
     "OnMoments",
     "Options",
     "Overlay",
+    "Place",
+    "PointSet",
+    "PointSource",
+    "Readout",
     "Refusal",
     "Replay",
     "Request",
@@ -107,6 +112,7 @@ __all__ = [
     "named",
     "register_rule",
     "rule_of",
+    "settled",
     "shares_memory",
     "user_targets",
     "withheld_objects",

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from ..._backends.reference.affine import Rho
 from ..._ops.rho import hand_over
-from ..._rules import Calibration
+from ..._rules import Calibration, PointSet
 from ...functional._channels import Terms, following, loaded_terms, saved_terms
 from ...nn._base import stored_rho
+from .points import loaded_points, saved_points
 from .records import as_tensor, from_tensor
 
-FORMAT_VERSION = 3
-_TERMS = "channels."
+FORMAT_VERSION = 4
+_TERMS, _POINTS = "channels.", "points."
 
 
 class RhoTable(nn.Module):
@@ -28,6 +29,7 @@ class RhoTable(nn.Module):
     # Pickles of format 1 lack these.
     traits: Mapping[str, Any] = MappingProxyType({})  # of the model, as `traits_of` has them
     terms: Mapping[str, Terms] = {}  # of a calibration per channel; replaced, never changed
+    points: PointSet | None = None
     # Before format 3, functions of one value were independent, and calibrations made up for it.
     joins_functions = False
     # How often a ρ has left 0, for which a compiled graph has no product.
@@ -61,7 +63,7 @@ class RhoTable(nn.Module):
 
     @property
     def is_fitted(self) -> bool:
-        return bool(self._set_sites or self.terms)
+        return bool(self._set_sites or self.terms or self.points)
 
     @property
     def default(self) -> float:
@@ -79,27 +81,33 @@ class RhoTable(nn.Module):
         self.tensors[site], self.numbers[site] = hand_over(self.tensors[site], rho), rho.item()
 
     def reset(self, default: float = 0.0) -> None:
-        """Forget the sites' own values, and any calibration per channel."""
-        self._set_sites, self.terms = [], {}
+        """Forget the sites' own values, any calibration per channel, and any sigma points."""
+        self._set_sites, self.terms, self.points = [], {}, None
         self.default = default
 
     def calibration(self, rhos: Mapping[str, Rho]) -> Calibration:
         """What a method needs of it. `rhos` is `numbers`, `tensors` or a view of those."""
-        return Calibration(rhos, self.terms, self.joins_functions)
+        return Calibration(rhos, self.terms, self.joins_functions, self.points)
 
     def follow(self, apply: Callable[[Tensor], Tensor]) -> None:
         """Goes to the device that `Module._apply` moves the model to."""
         self.terms = following(self.terms, apply)
+        if self.points is not None:
+            self.points = self.points.moved(lambda t: t.to(apply(t.new_empty(0)).device))
 
     def adopt(
-        self, rhos: Mapping[str, float], terms: Mapping[str, Terms], default: float | None = None
+        self,
+        rhos: Mapping[str, float],
+        terms: Mapping[str, Terms],
+        points: PointSet | None,
+        default: float | None = None,
     ) -> None:
         """Takes the result of a fit. Other sites keep their ρ, unless `default` is given."""
         if default is not None:
             self.reset(default)
         for site, rho in rhos.items():
             self[site] = rho
-        self.terms, self.revision = dict(terms), self.revision + 1
+        self.terms, self.points, self.revision = dict(terms), points, self.revision + 1
 
     def _check(self, site: str) -> None:
         if site not in self.tensors:
@@ -126,9 +134,12 @@ class RhoTable(nn.Module):
         return iter(self.keys())
 
     def extra_repr(self) -> str:
-        return f"default={self.default:g}, {len(self._set_sites)} sites set" + (
-            ", per channel" if self.terms else ""
-        )
+        parts = [f"default={self.default:g}", f"{len(self._set_sites)} sites set"]
+        if self.terms:
+            parts.append("per channel")
+        if self.points is not None:
+            parts.append(f"{len(self.points.weights)} points")
+        return ", ".join(parts)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
@@ -137,6 +148,7 @@ class RhoTable(nn.Module):
         if self.is_fitted:
             destination[prefix + "fitted_to"] = as_tensor(dict(self.traits))
         fitted = saved_terms(self.terms, _TERMS)
+        fitted |= {} if self.points is None else saved_points(self.points, _POINTS)
         fitted |= {f"site.{site}": self.tensors[site].clone() for site in self._set_sites}
         destination[prefix + "contents"] = as_tensor({k: list(t.shape) for k, t in fitted.items()})
         destination.update({prefix + key: tensor for key, tensor in fitted.items()})
@@ -160,13 +172,18 @@ class RhoTable(nn.Module):
                 raise ValueError(f"the state lacks {prefix}{key}")
             if list(saved[key].shape) != shape:
                 raise ValueError(f"{prefix}{key} was saved with shape {shape}, and is damaged")
-        if "fitted_to" in saved and not any(key.startswith(("site.", _TERMS)) for key in saved):
+        has_calibration = any(key.startswith(("site.", _TERMS, _POINTS)) for key in saved)
+        if "fitted_to" in saved and not has_calibration:
             raise ValueError("the state is that of a calibrated model, but lacks the calibration")
         if "fitted_to" in saved and (misfit := self._misfit(from_tensor(saved.pop("fitted_to")))):
             raise ValueError(f"the calibration is for another model: {misfit} here")
         loaded_terms(state_dict, prefix + _TERMS)
+        points = loaded_points(state_dict, prefix + _POINTS)
+        for path in (key.rpartition("#")[0] for key in (points.places if points else ())):
+            if f"{path}:add" not in self.tensors:  # a site that every module has
+                raise ValueError(f"the sigma points are for a model with a module {path!r}")
         for key, value in saved.items():
-            if not key.startswith(_TERMS):
+            if not key.startswith((_TERMS, _POINTS)):
                 stored_rho(value, prefix + key)
 
     def load_state_dict(
@@ -195,11 +212,11 @@ class RhoTable(nn.Module):
             self.check_state(state_dict, prefix)
         except ValueError as cause:
             return error_msgs.append(str(cause))
-        others = "format_version", "fitted_to", "contents", "joins_functions", _TERMS
+        others = "format_version", "fitted_to", "contents", "joins_functions", _TERMS, _POINTS
         self.joins_functions = bool(saved.get("joins_functions", False))
         values = {k: stored_rho(v) for k, v in saved.items() if not k.startswith(others)}
         self.reset(values.pop("default").item())
-        self.terms = loaded_terms(saved, _TERMS)
+        self.terms, self.points = loaded_terms(saved, _TERMS), loaded_points(saved, _POINTS)
         for key, value in values.items():
             if key.startswith("site.") and key[len("site.") :] in self.tensors:
                 self[key[len("site.") :]] = value

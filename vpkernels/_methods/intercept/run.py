@@ -84,7 +84,8 @@ class Run(TorchFunctionMode):
         self.refusal: Exception | None = None
         self.sources: list[Source] = []
         self.warnings: dict[str, str] = {}
-        self.path: set[Any] = set()  # the modules that were called, and their functions
+        self.modules: set[str] = set()  # the paths of those that were called
+        self.functions: set[tuple[str, Any]] = set()  # that each of them has called
 
     def execute(self, inputs: Inputs) -> Any:
         """Calls the copy, and returns what the method makes of its output."""
@@ -133,12 +134,16 @@ class Run(TorchFunctionMode):
             args, kwargs = map_leaves(accept, inputs)
             with self:
                 output = self.copy(*args, **kwargs)
-                output = (
-                    output if self.request.wanted.then is None else self.request.wanted.then(output)
-                )
+                if (then := self.request.wanted.then) is not None:
+                    output = then(self.settled(output))
             return self.as_rule(self._finish, output)
         finally:
             active.run = outer
+
+    def settled(self, output: Any) -> Any:
+        if self.request.calibration.points is None:
+            return output
+        return self.as_rule(lambda: self.method.settle(map_leaves(self.current, output)))
 
     def _finish(self, output: Any) -> Any:
         if not (isinstance(output, Uncertain) or torch.compiler.is_dynamo_compiling()):
@@ -156,9 +161,9 @@ class Run(TorchFunctionMode):
         value = self.current(value)
         if getattr(value, "role", None) is Role.INDEX:
             return None
-        if isinstance(value, Uncertain) and not self.method.is_exact:
+        if isinstance(value, Uncertain):
             self._check_operand(value, None)
-            if not value.like.is_floating_point():
+            if not (value.like.is_floating_point() or self.method.is_exact):
                 raise self.error(f"returns an uncertain value of dtype {value.like.dtype}")
         return value
 
@@ -183,7 +188,7 @@ class Run(TorchFunctionMode):
             self._refuse_what_cannot_be_seen(func, args)
         rule = rule_of(func)
         if self.is_eager:
-            self.path.add((self.scope.path, func))
+            self.functions.add((self.scope.path, func))
         if not self.overlay.is_empty and not self.in_rule:
             args, kwargs = self.as_rule(map_leaves, self.current, (args, kwargs), records=False)
         operands = _uncertain_in(args, _uncertain_in(kwargs.values(), []))
@@ -209,7 +214,7 @@ class Run(TorchFunctionMode):
             rule = None
         if rule is not None and (views := unread_views(self.method, call, rule, operands)):
             return views[0]
-        if rule is None or (self.method.is_exact and not rule.is_exact):
+        if rule is None or not self.method.takes(rule, operands):
             return self._fallback(call, rule, operands, "")
         try:
             result = self._by_rule(call, rule, operands)
@@ -253,7 +258,7 @@ class Run(TorchFunctionMode):
     def call_module(self, scope: Scope, args: tuple, kwargs: dict[str, Any]) -> Any:
         rule = None if self.in_rule else module_rules.get(type(scope.module))
         if self.is_eager:
-            self.path.add(scope.path)
+            self.modules.add(scope.path)
         if rule is not None and (rule.is_exact or not self.method.is_exact):
             args, kwargs = self.as_rule(map_leaves, self.current, (args, kwargs), records=False)
             output = self.as_rule(lambda: rule.function(self.method, scope.module, *args, **kwargs))

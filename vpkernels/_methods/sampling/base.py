@@ -58,7 +58,7 @@ class Samples(NamedTuple):
 
     held: Any  # the stack of its samples, or its place on a tape
     first: Tensor  # its value in the first sample
-    origin: Dropped | Conditional | None = None
+    origin: object = None  # what made it, where a later step can use that
 
     def like(self) -> Tensor:
         return self.first
@@ -145,10 +145,10 @@ class Sampler(Method):
         result = self._sampled(call)
         if self.integrates and call.args and isinstance(call.args[0], Uncertain):
             origin = conditional_moments(call, call.args[0].payload(self).origin, self._sampled)
-            return result if origin is None else self._with_origin(result, origin)
+            return result if origin is None else self.with_origin(result, origin)
         return result
 
-    def _with_origin(self, value: Uncertain, origin: Dropped | Conditional) -> Uncertain:
+    def with_origin(self, value: Uncertain, origin: object) -> Uncertain:
         return self.context.value(value.payload(self)._replace(origin=origin), value.like)
 
     def _sampled(self, given: Call) -> Any:
@@ -234,7 +234,7 @@ class Sampler(Method):
             return dropped
         # As it is now: the model may go on to change it in place.
         before = Uncertain(self.samples_of(x.clone() if is_plain(x) else x), like_of(x))
-        return self._with_origin(dropped, Dropped(before, source.parameter))
+        return self.with_origin(dropped, Dropped(before, source.parameter))
 
     def dropped(self, x: Any, p: float) -> Uncertain:
         """Dropout of each element by itself."""

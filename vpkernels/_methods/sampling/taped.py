@@ -8,16 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..._compat import has_storage
+from ..._compat import autocast_dtypes, has_storage
 from ..._moments import Moments, widen
 from ..._rules import Request
 from .base import Sampler, Samples, first_sample
 from .statistics import GroupedMoments, group_sums, moments_from_sums
 from .tape import Batched, Tape, Unbatchable
-
-
-def _autocast_state() -> list:
-    return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
 
 
 def _joined(chunks: Iterable[list[Tensor]]) -> list[Tensor]:
@@ -31,7 +27,7 @@ class Taped(Sampler):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self.tape, self.autocast = Tape(), _autocast_state()
+        self.tape, self.autocast = Tape(), autocast_dtypes()
         self.records = torch.is_grad_enabled()
         self.cells: list[list[Tensor]] = []  # the steps' plain operands
         self.by_storage: dict[int, list[list[Tensor]]] = {}
@@ -58,7 +54,7 @@ class Taped(Sampler):
         firsts: Sequence[Tensor] | None = None,
         func: Any = None,
     ) -> list[Samples]:
-        if _autocast_state() != self.autocast:
+        if autocast_dtypes() != self.autocast:
             raise Unbatchable("the model switches autocast itself")
         firsts = firsts or first_sample(batched, inputs)
         if self.records:  # the model may have switched gradients off for this step

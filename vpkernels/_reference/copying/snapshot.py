@@ -35,6 +35,15 @@ class Snapshot:
 
     def retake(self) -> None:
         self.then = [dict(x) if isinstance(x, dict) else copy.copy(x) for x in self.live]
+        # `==` would take another tensor of one element for the same, if it had the same value.
+        self.scalars = [
+            (live, key, value)
+            for live in self.live
+            if isinstance(live, dict | list)
+            for key, value in (live.items() if isinstance(live, dict) else enumerate(live))
+            if issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value)
+            if value.numel() == 1 and value.is_floating_point()
+        ]
         self.contents = [array.copy() for array in self.arrays]
 
     def _changed_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -43,8 +52,10 @@ class Snapshot:
 
     def is_current(self) -> bool:
         try:
+            if self.scalars and any(live[key] is not value for live, key, value in self.scalars):
+                return False
             return self.live == self.then and not (self.arrays and self._changed_arrays())
-        except (RuntimeError, ValueError, TypeError):  # == of two different tensors or arrays
+        except (RuntimeError, ValueError, TypeError, LookupError):  # as from == of two tensors
             return False
 
     def differs_beyond_flags(self) -> bool:

@@ -1,6 +1,5 @@
 """Remembering what `observe` has found, for each kind of call."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,29 +19,15 @@ NEEDS_A_CALL = (
 )
 
 
+_MOST_NAMED_FORMS, _MOST_PATHS = 16, 64
+
+
 def form_of(inputs: Inputs) -> tuple:
     """What is known to choose a code path before the call is made: keywords, switches and ranks."""
     args, kwargs = inputs
     switches = (bool, str, type(None))
     values = [x.mean if isinstance(x, Moments) else x for x in (*args, *kwargs.values())]
-    return *kwargs, *[x if type(x) in switches else getattr(x, "ndim", 0) for x in values]
-
-
-def _shape_of(x: Any) -> Any:
-    if isinstance(x, Tensor | Moments):
-        return x.shape
-    if isinstance(x, Mapping):
-        return tuple((name, _shape_of(value)) for name, value in x.items())
-    if isinstance(x, list | tuple):
-        return tuple(map(_shape_of, x))
-    if x is None or type(x) in (bool, str, int, float):
-        return type(x) if type(x) in (int, float) else x
-    return type(x), *[t.shape for t in reachable(x) if isinstance(t, Tensor | Moments)]
-
-
-def shapes_of(inputs: Inputs, kind: Any) -> tuple:
-    """A key for calls of this kind, form and size. It reads no tensor's values."""
-    return kind, *inputs[1], *map(_shape_of, (*inputs[0], *inputs[1].values()))
+    return tuple(kwargs), *[x if type(x) in switches else getattr(x, "ndim", 0) for x in values]
 
 
 def tensors_in(inputs: Any) -> list[Tensor]:
@@ -64,7 +49,7 @@ class PlanCache:
     def __init__(self, net: nn.Module, options: Options) -> None:
         self.net, self.options = net, options
         self.by_form: dict[tuple, Plan] = {}
-        self.by_path: dict[tuple, Plan] = {}
+        self.by_path: dict[tuple, list[tuple[set, Plan]]] = {}  # by form: what each plan has met
         self.sizes: dict[tuple, int] = {}  # by form, of the inputs that were watched
         self.first_traced: set[tuple] = set()  # the forms for which Dynamo had to give an example
         self.pathless: set[tuple] = set()  # the forms whose plan has not been run yet
@@ -79,8 +64,17 @@ class PlanCache:
         )
         return is_alike and own.outputs is options.outputs and own.weight_var is options.weight_var
 
+    def filed_as(self, form: tuple) -> tuple:
+        """The form itself. Once there are many, a new string counts only as a string.
+
+        If it chooses another path, the call is watched again for that.
+        """
+        if form in self.by_form or len(self.by_form) < _MOST_NAMED_FORMS:
+            return form
+        return form[0], *[str if type(x) is str else x for x in form[1:]]
+
     def plan_for(self, inputs: Inputs, form: tuple | None = None) -> Plan:
-        form = form_of(inputs) if form is None else form
+        form = self.filed_as(form_of(inputs) if form is None else form)
         plan = self.by_form.get(form)
         if plan is not None and plan.has_every_flag:
             return plan
@@ -94,17 +88,26 @@ class PlanCache:
                 self.by_form[form] = plan
         return self._without_example(tensors) if plan is None else plan
 
-    def plan_for_path(self, inputs: Inputs, form: tuple, path: frozenset, plan: Plan) -> Plan:
+    def plan_for_path(self, inputs: Inputs, form: tuple, path: set, plan: Plan) -> Plan:
         """The plan for a call that, run by `plan`, met these modules and functions."""
-        key = form, path
+        form = self.filed_as(form)
+        known = self.by_path.setdefault(form, [])
         if form in self.pathless:
             self.pathless.discard(form)
-            self.by_path[key] = plan
-        elif key not in self.by_path:
-            if not all(map(has_values, tensors_in(inputs))):
-                return plan
-            self.by_path[key] = self._observe(inputs)
-        return self.by_path[key]
+            known.insert(0, (set(path), plan))
+        for met, found in known:
+            # A plan that left no module in evaluation also serves any part of its path.
+            if path == met or (found.has_every_flag and path < met):
+                return found
+        if not all(map(has_values, tensors_in(inputs))):
+            return plan
+        found = self._observe(inputs)
+        for met, other in known:
+            if found.has_every_flag and other.has_every_flag and other.is_alike(found):
+                met |= path
+                return other
+        known[:] = (set(path), found), *known[: _MOST_PATHS - 1]
+        return found
 
     def _observe(self, inputs: Inputs) -> Plan:
         def example(x: Any) -> Tensor:

@@ -105,6 +105,7 @@ class _Observation:
                 one_pass_warnings=tuple(self.warnings),
                 sampling_warnings=tuple(self.sampling_warnings),
                 drawing=sorted({draw.path for draw in search.current.draws}),
+                chooses_at_random=bool(search.choosing),
             ),
             effects=Effects(
                 random_functions=found.random_functions - {None},
@@ -116,6 +117,7 @@ class _Observation:
                 changes_arguments=bool(found.changed_arguments),
             ),
             gives_probabilities=self.evaluation.gives_probabilities,
+            channel_axes=self.evaluation.channel_axes,
             takes_our_recurrent_layers=self._takes_our_recurrent_layers(),
             has_every_flag=search.current.recipe.flags == self.chosen,
         )

@@ -8,6 +8,11 @@ from torch import Tensor
 from ..._rules import Refusal
 from ..loop import Recipe
 
+NOTHING_IS_RANDOM = (
+    "nothing in the model is random, so there is no uncertainty to estimate. It needs dropout with "
+    "p > 0, a vp.nn noise layer, weight_var or an uncertain input"
+)
+
 
 class Limits(NamedTuple):
     """Why a method may not run."""
@@ -24,6 +29,7 @@ class Remarks(NamedTuple):
     one_pass_warnings: tuple[str, ...] = ()
     sampling_warnings: tuple[str, ...] = ()
     drawing: Collection[str] = ()  # the paths of the modules that draw
+    chooses_at_random: bool = False  # some module's path, as LayerDrop does
 
 
 class Effects(NamedTuple):
@@ -47,6 +53,7 @@ class Plan(NamedTuple):
     remarks: Remarks = Remarks()
     effects: Effects = Effects()
     gives_probabilities: bool = False  # its last step, moves aside, is a softmax or a sigmoid
+    channel_axes: tuple[int | None, ...] = ()  # of its floating-point outputs, from the end
     takes_our_recurrent_layers: bool = False  # it does not ask for the class of torch's
     has_every_flag: bool = True  # False if a module is off whose flag may yet guard other noise
 
@@ -55,6 +62,12 @@ class Plan(NamedTuple):
         """All that decides which noise the instrumented copy has."""
         return self.propagated.flags, self.propagated.dropout
 
+    @property
+    def has_noise(self) -> bool:
+        """Whether the model has any of its own, whichever methods can follow it."""
+        remarks = self.remarks
+        return bool(remarks.drawing or remarks.chooses_at_random or self.limits.one_pass_refusal)
+
     def serves_as(self, other: "Plan") -> bool:
         """Whether a run by this plan gives what one by `other` would."""
         return (
@@ -62,3 +75,12 @@ class Plan(NamedTuple):
             and not any(other.limits)
             and self.effects.changes_arguments >= other.effects.changes_arguments
         )
+
+    def is_alike(self, other: "Plan") -> bool:
+        """Whether one of the two can stand for both."""
+        is_plain = not (any(self.limits) or self.effects.written or other.effects.written)
+        has_same_warnings = self.remarks[:3] == other.remarks[:3]
+        has_same_effects = (
+            self.effects[:3] == other.effects[:3] and self.effects[4:] == other.effects[4:]
+        )
+        return self.serves_as(other) and is_plain and has_same_warnings and has_same_effects

@@ -16,6 +16,7 @@ from ..._rules import Options, Refusal, UnsupportedObject, describe, leaves, log
 from ..._seeding import Generators, explicit_generator, is_draw
 from ..copying.snapshot import Snapshot
 from ..loop import DROPOUT_FUNCTIONS, Inputs, Recipe, Reference, with_dropout
+from .channels import ChannelTracker
 from .draws import Draw, distribution_of, mean_in_place_of
 from .global_generators import GlobalGenerators, HostDraws, seeding_shown
 from .probabilities import ProbabilityTracker
@@ -45,6 +46,7 @@ class Trace:
     changed_arguments: dict[str, bool] = dataclasses.field(default_factory=dict)  # if it grew
     uses_global_generators: bool = False
     gives_probabilities: bool = False
+    channel_axes: tuple[int | None, ...] = ()  # of the floating-point outputs
 
     def has_shapes_of(self, other: "Trace") -> bool:
         shapes = [[(y.shape, y.dtype) for y in trace.outputs] for trace in (self, other)]
@@ -157,13 +159,16 @@ class Tracer(Reference):
         record.outputs = [
             (y.mean if isinstance(y, Moments) else y).detach().clone() for y in tensors
         ]
+        means = [y.mean if isinstance(y, Moments) else y for y in tensors]
+        floats = [y for y in means if y.is_floating_point()]
+        record.channel_axes = tuple(map(self.channels.known_axis, floats))
         record.written = [self.originals[saved.tensor] for saved in self.guard.saved]
         record.writes_attributes = not self.start.is_current()
         record.changed_arguments = {n: s.has_grown() for n, s in before.items() if s.has_changed()}
 
     def _watched_call(self, inputs: Inputs, salt: int) -> Any:
         self.salt, self.counts = salt, Counter[tuple]()
-        self.probabilities = ProbabilityTracker()
+        self.probabilities, self.channels = ProbabilityTracker(), ChannelTracker()
         self.single_draws: dict[str, bool] = {}  # as `Trace.choices`, until they are read
         with FunctionHook(self.call_function):
             output = self.copy(*inputs[0], **inputs[1])
@@ -217,6 +222,7 @@ class Tracer(Reference):
             self.record.calls[path, name] += 1
             self.record.changes[path, name] += _changes_values(args, result)
         self.probabilities.note(name, args, result)
+        self.channels.note(name, args, result)
         return result
 
     def _note(self, distribution: tuple, has_mean: bool) -> Draw:

@@ -59,13 +59,13 @@ def _drawn(method: Method, chance: Any, like: Tensor) -> Uncertain:
     return retyped(method.noise(_BERNOULLI, chances), like.dtype)
 
 
-@rule(Tensor.bernoulli_, is_source=True, takes_masks=True)
+@rule(Tensor.bernoulli_, is_source=True, draws_mask=True, takes_masks=True)
 def _fill(method: Method, input: Any, p: Any = 0.5, generator: Any = None) -> Uncertain:
     """How torchvision and timm draw the masks of stochastic depth and locked dropout."""
     return _drawn(method, p, like_of(input))
 
 
-@rule(torch.bernoulli, Tensor.bernoulli, is_source=True)
+@rule(torch.bernoulli, Tensor.bernoulli, is_source=True, draws_mask=True)
 def _bernoulli(method: Method, input: Any, p: Any = None, generator: Any = None) -> Uncertain:
     return _drawn(method, input if p is None else p, like_of(input))
 
@@ -83,12 +83,12 @@ def _uniform(method: Method, like: Tensor) -> Uncertain:
     return value
 
 
-@rule(torch.rand, is_source=True)
+@rule(torch.rand, is_source=True, draws_mask=True)
 def _rand(method: Method, *size: Any, generator: Any = None, **options: Any) -> Uncertain:
     return _uniform(method, torch.empty(*size, **options))
 
 
-@rule(torch.rand_like, is_source=True, takes_masks=True)
+@rule(torch.rand_like, is_source=True, draws_mask=True, takes_masks=True)
 def _rand_like(method: Method, input: Any, generator: Any = None, **options: Any) -> Uncertain:
     return _uniform(method, torch.empty_like(like_of(input), **options))
 

@@ -27,6 +27,7 @@ class Rule(NamedTuple):
     is_view: bool = False  # torch's result may alias an operand
     plain: Callable[..., Any] | None = None  # makes that view from a tensor of any dtype
     takes_masks: bool = False  # it knows what to do with values that are not floating-point
+    draws_mask: bool = False  # it is a step of drawing a mask by hand
     is_elementwise: bool = False  # each element of the result comes from those in its place
     fuses_as: str | None = None  # its name, if an affine map before it can take it in
     inplace_at: int = 0  # the position of an `inplace` argument

@@ -18,6 +18,7 @@ from ...functional._wide_logits import WideLogits
 from ...nn._stack import Packed, Result, Stack, plain_update, sample_stack
 from .errors import Refusal, Unsupported
 from .options import Options
+from .points import PointSource
 from .scope import Scope
 from .source import Source
 from .structure import map_leaves
@@ -70,6 +71,7 @@ class Calibration(NamedTuple):
     rhos: Mapping[str, Rho] = {}
     terms: Mapping[str, Correction] = {}
     joins_functions: bool = True  # False for a model that was stored before format 3
+    points: PointSource | None = None
 
 
 class Wanted(NamedTuple):
@@ -138,6 +140,10 @@ class Method(Protocol):
     has_random_integers: bool = False  # among its outputs, which then are one draw's
     is_exact: bool = False  # its fallback is, so it takes only the rules that are too
 
+    def takes(self, rule: Any, operands: Sequence[Uncertain]) -> bool:
+        """Whether a call with this rule and these uncertain operands goes by the rule."""
+        return rule.is_exact or not self.is_exact
+
     def apply_rule(self, rule: Any, call: Call, operands: list[Uncertain]) -> Any:
         """The rule's result for a call, whose uncertain arguments are `operands`."""
         return rule.function(self, *call.args, **call.kwargs)
@@ -191,6 +197,10 @@ class Method(Protocol):
 
     def fallback(self, call: Call, reason: str) -> Any:
         """A call without a rule. For one that writes, the target's new value."""
+
+    def settle(self, output: Any) -> Any:
+        """The model's own output, before steps that the caller adds to the model."""
+        return output
 
     def finish(self, output: Any) -> Any:
         """The model's output with Moments for each floating-point tensor."""

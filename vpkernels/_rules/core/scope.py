@@ -19,6 +19,8 @@ class RunInProgress(Protocol):
 
     def call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
+    def settled(self, output: Any) -> Any: ...
+
 
 class _Active(threading.local):
     """Each thread's run in progress."""
@@ -28,6 +30,11 @@ class _Active(threading.local):
 
 
 active = _Active()
+
+
+def settled(output: Any) -> Any:
+    """The model's own output, for an `outputs` function of ours that goes on from there."""
+    return output if active.run is None else active.run.settled(output)
 
 
 class Scope:
