@@ -256,35 +256,10 @@ def test_a_fit_that_is_no_better_is_not_stored(capsys):
     assert "held-out rows" in capsys.readouterr().err
 
 
-def test_a_fit_that_nears_the_tolerance_runs_again_and_the_report_asks_for_more_time(monkeypatch):
-    runs, errors = [], iter([0.15, 0.14, 0.12, 0.11])
-    monkeypatch.setattr(
-        fit_channels._Fitter, "run", lambda fitter, *_: runs.append(fitter._has_gained())
-    )
-    monkeypatch.setattr(fit_channels._Fitter, "error", lambda fitter: next(errors))
-    monkeypatch.setattr(fit_channels._Fitter, "polish", lambda *_: None)
+def test_the_report_asks_for_more_time_for_a_fit_that_came_close(monkeypatch):
+    monkeypatch.setattr(fit_channels._Fitter, "run", lambda fitter, *_: fitter._has_gained())
     monkeypatch.setattr(fit_channels, "_STEPS", 10**9)
     monkeypatch.setattr(fit_channels, "_FIRST_RHO", 1e-9)
     # One pass takes the two terms as independent, so its std is 12% too small.
     net = Forward(lambda s, x: (h := s.net(x)) + 0.14 * h[:], net=exact())
-    report = auto(net, methods=["forward", "sampling"]).report
-    assert len(runs) == 4 and "With more seconds" in str(report)
-
-
-def test_polishing_improves_a_fit_that_had_few_steps(monkeypatch):
-    """The true std grows with the input, which only a readout can learn."""
-
-    def forward(s, x):
-        h = s.drop(x)
-        return s.head(h - x[:, :1].sigmoid() * h[:] + x)
-
-    net, x = Forward(forward, drop=nn.Dropout(0.1), head=nn.Linear(16, 3)), torch.randn(1280, 16)
-    monkeypatch.setattr(fit_channels, "_STEP_PASSES", 10**9)
-
-    def error():
-        options = {"per": "channel", "samples": 100, "seed": 0, "progress": False}
-        return vp.calibrate(convert(net), x.split(64), **options).after.std_error
-
-    polished = error()
-    monkeypatch.setattr(fit_channels, "polish_readouts", lambda *_: None)
-    assert polished < 0.9 * error()
+    assert "With more seconds" in str(auto(net, methods=["forward", "sampling"]).report)

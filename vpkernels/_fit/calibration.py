@@ -111,7 +111,7 @@ def fit_and_store(
 ) -> CalibrationReport:
     """The new calibration replaces the present one only if it is better on held-out rows.
 
-    A fit per channel goes on for longer while its error is falling toward `aim`.
+    A fit per channel gives up early if an error of `aim` is hopeless.
     """
     (kept, held), present = split(examples), adapter.fit()
     if not any(from_every_rank(any(e.counted(y).var.numel() for e in held for y in e.sampled))):

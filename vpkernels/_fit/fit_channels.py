@@ -13,14 +13,12 @@ from .examples import Budget, Example, evidence_of, losses, mean_loss
 from .free_sites import discover_sites
 from .judge import SURENESS
 from .ranks import from_every_rank, summed
-from .readouts import polish_readouts
 
 _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
 _STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
 _FIRST_RHO = 0.02
 _TRIAL_SHARE, _HOPELESS = 8, 2.0  # one in so many steps shows an error of so many times the aim
-PROMISING = 1.5  # times the error that is aimed at: from within this, more fitting may get there
 
 
 def _affordable_steps(budget: Budget) -> int:
@@ -86,10 +84,6 @@ class _Fitter:
         rhos, terms, _ = self._fit()
         return Fit({site: float(rho) for site, rho in rhos.items()}, terms)
 
-    def polish(self, kept: list[Example]) -> None:
-        polish_readouts(self.adapter, self._fixed_fit(), self.sites, kept)
-        self._has_gained()
-
     def _has_gained(self) -> bool:
         """Keeps the present fit if it is the best on the held-out rows."""
         now = self._fixed_fit()
@@ -98,14 +92,14 @@ class _Fitter:
             self.best, self.least_loss = now, loss
         return loss <= _PLATEAU * least
 
-    def run(self, steps: int, rate: float, budget: Budget, progress: bool) -> None:
+    def run(self, steps: int, budget: Budget, progress: bool) -> None:
         """One schedule: the rate rises for ten steps, and falls to 0 over the second half."""
         done, skipped, checks = 0.0, 0.0, 0
         most_checks = min(_CHECKS, max(steps // (2 * len(self.held) + 1), 2))  # each costs passes
         most_checks = min(from_every_rank(most_checks))
         with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
             for step in range(steps):
-                self._step(rate * min((step + 1) / 10, 1.0, 2 * (1 - done)))
+                self._step(_RATE * min((step + 1) / 10, 1.0, 2 * (1 - done)))
                 is_late = any(from_every_rank(budget.is_spent()))
                 done = 1.0 if is_late else (step + 1) / steps + skipped
                 shown.update(min(int(100 * done), 100) - shown.n)
@@ -132,23 +126,13 @@ def fit_channels(
 ) -> Fit:
     """The best calibration on the held-out rows, of those met on the way.
 
-    Given an `aim`, a short schedule first tells whether that is hopeless. While its error is near
-    `aim` and falling toward it, the schedule runs again at a lower rate.
+    Given an `aim`, a short schedule first tells whether that error is hopeless.
     """
     fitter = _Fitter(adapter, kept, held, seed)
-    steps, before = min(from_every_rank(_affordable_steps(budget))), math.inf
+    steps = min(from_every_rank(_affordable_steps(budget)))
     if aim is not None and steps >= _TRIAL_SHARE * _LEAST_STEPS:
-        fitter.run(steps // _TRIAL_SHARE, _RATE, budget, progress)
+        fitter.run(steps // _TRIAL_SHARE, budget, progress)
         if fitter.error() > _HOPELESS * aim:
             return fitter.best
-    for rate in (_RATE, _RATE / 2, _RATE / 4):
-        fitter.run(steps, rate, budget, progress)
-        # Ranks would polish on their own rows, and so come apart.
-        if steps < _STEPS and len(from_every_rank(None)) == 1 and not budget.is_spent():
-            fitter.polish(kept)
-        if aim is None or not fitter.best.rhos or budget.is_spent():
-            break
-        if not aim < (error := fitter.error()) <= min(PROMISING * aim, _PLATEAU * before):
-            break
-        before = error
+    fitter.run(steps, budget, progress)
     return fitter.best

@@ -26,7 +26,7 @@ from .fewest_samples import (
     count_from_the_reference,
     least_samples,
 )
-from .fit_channels import PROMISING, is_short_of_steps
+from .fit_channels import is_short_of_steps
 from .free_sites import try_once
 from .judge import Judge
 from .points.fit import PointFitter
@@ -43,6 +43,7 @@ _POINT_ROUNDS = (0.15, 0.3), (0.45, 1.0), (0.3, 1.0)  # a share of the budget, a
 _FIRST_POINTS, _FEWEST_POINTS, _MOST_POINTS = 8, 2, 32
 _LONGER_FIT_GAIN = 0.85  # of a whole fit's error over that of the short first round
 _OVERFITTED = 1.25  # held-out rows' error over that of the rows that were fitted to
+_PROMISING = 1.5  # times the tolerance: from within this, more fitting may get there
 _SITE_PASSES = 500  # what a fit per site takes for each batch
 _LEAST_PASSES = 300  # what the least reference and one candidate take, with their overheads
 _TRIAL_RUNS = 14  # how many runs of the sampling method it takes to find its number of samples
@@ -162,7 +163,7 @@ class Search:
             candidates.consider(_PER_SITE, lambda: self._fitted("site"), least_seconds)
         has_failed = found is not None and _PER_CHANNEL not in candidates.passed
         was_short = self.budget.notes or is_short_of_steps(self.budget.share(_SHARES["channel"]))
-        if has_failed and was_short and error <= PROMISING * self.tolerance:
+        if has_failed and was_short and error <= _PROMISING * self.tolerance:
             self.notes.append(
                 "The calibration per channel came close, and was short of time. With more seconds "
                 "it would probably pass."
