@@ -24,8 +24,17 @@ def calibrated():
     return model
 
 
+def with_points():
+    model = convert(mlp(), method="points", samples=4)
+    with pytest.MonkeyPatch.context() as patch, torch.enable_grad():
+        patch.setattr("vpkernels._fit.points.fit._MOST_STEPS", 24)
+        vp.calibrate(model, torch.randn(320, 4).split(64), seed=0, progress=False)
+    return model
+
+
 MODELS = {
     "calibrated": (calibrated, (4,)),
+    "points": (with_points, (4,)),
     "cnn": (lambda: convert(CNN(), rho=0.1), (1, 4, 4)),
     "sampling": (lambda: convert(mlp(), method="sampling", samples=4000), (4,)),
     "lstm": (lambda: convert(Tagger()), (35, 4)),
@@ -45,7 +54,7 @@ out = [torch.from_numpy(y) for y in session.run(None, {session.get_inputs()[0].n
     ("name", "runtime"),
     [
         *[(name, "pt2") for name in MODELS],
-        *[(name, "onnx") for name in ("calibrated", "sampling")],
+        *[(name, "onnx") for name in ("calibrated", "points", "sampling")],
         pytest.param("lstm", "onnx", marks=pytest.mark.slow),
         ("calibrated", "aoti"),
         *[pytest.param(name, "aoti", marks=pytest.mark.slow) for name in list(MODELS)[1:]],

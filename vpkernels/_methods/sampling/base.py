@@ -260,7 +260,7 @@ class Sampler(Method):
             data, h, c = self._recurrent_layer(layer, x._replace(data=data, h=h, c=c))
             last_h.append(h)
             last_c.append(c)
-        h, c = [self.move(lambda *parts: torch.cat(parts), *last) for last in (last_h, last_c)]
+        h, c = [self.fallback(Call(torch.cat, (last,), {})) for last in (last_h, last_c)]
         return data, h, c
 
     def _recurrent_layer(self, stack: Stack, x: Packed) -> Result:
