@@ -145,14 +145,14 @@ def test_training_is_checked_at_its_first_steps_and_at_rest():
     (net, calls), x, checked = counted(exact()), torch.randn(32, 8), []
     model = vp.convert(net)
     optimiser = torch.optim.SGD(model.parameters(), 1e-6)
-    for step in range(102):
+    for step in range(160):
         calls.clear()
         optimiser.zero_grad()
         model(x).var.sum().backward()
         checked += [step] * (len(calls) > 2)  # a call, and perhaps one run for two draws
         if step < 80:
             optimiser.step()
-    assert checked == [0, 1, 2, 3, 95]
+    assert checked == [0, 1, 2, 3, 4, 143]
 
 
 def test_calibrating_or_setting_rho_clears_the_verdict():

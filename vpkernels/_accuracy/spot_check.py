@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._compat import outside_transforms
 from .._methods import method_entry
 from .._moments import Moments
 from .._reference import Inputs
@@ -30,8 +31,9 @@ from .verdict import Verdict
 
 SETTLING_ROWS = 8
 _DRAWS_EVERY = 32  # calls
-_CREDIT, _CALLS_PER_CREDIT = 4, 16  # full checks of new computations, and how they are earned back
-_AT_REST = {False: 2, True: 16}  # calls on the same weights, without and with gradients
+# Full checks of new computations, outside training and in it, and how they are earned back.
+_CREDIT, _CALLS_PER_CREDIT = {False: 12.0, True: 4.0}, 8
+_AT_REST = {False: 2, True: 64}  # calls of one computation; training may add up that many gradients
 _REMEMBERED = 128  # computations
 _SAMPLING_ERROR = 0.2
 _KEY = 0x5B07  # of the draws: the same program gets the same verdict
@@ -70,7 +72,8 @@ class SpotCheck:
         self._drifts: dict[Target, Drift] = {}  # for computations that have had no full check
         self._modules: set[str] = set()  # all that have run in a full check
         self._checked_values: np.ndarray | None = None  # of the weights, at the last full check
-        self._credit = {False: float(_CREDIT), True: float(_CREDIT)}  # without and with gradients
+        self._credit = dict(_CREDIT)
+        self._calls_at_rest = _AT_REST[True]  # since the weights last changed
         self._calls_to_draws, self._seeds = _DRAWS_EVERY, itertools.count(_KEY)
         self._loop_has_agreed = False
 
@@ -78,7 +81,8 @@ class SpotCheck:
 
     def watch(self, net: nn.Module, traits: Mapping[str, Any], has_changed: bool) -> None:
         """Follows this model's tensors. `has_changed`: something else of it has changed."""
-        before, self.fingerprint = getattr(self, "fingerprint", None), Fingerprint(net)
+        with outside_transforms():  # an export may be the first to find a new calibration
+            before, self.fingerprint = getattr(self, "fingerprint", None), Fingerprint(net)
         self._traits = zlib.crc32(repr(sorted(traits.items())).encode())
         now = self.fingerprint
         is_same = before is None or (
@@ -92,7 +96,7 @@ class SpotCheck:
 
     def _record_of(self, key: Hashable, target: Target) -> _Record:
         if self.fingerprint.has_changed():
-            self._records = {}
+            self._records, self._calls_at_rest = {}, 0
         record = self._records.get(key)
         if record is None:
             record = self._records[key] = _Record(self._drifts.setdefault(target, Drift()))
@@ -122,7 +126,7 @@ class SpotCheck:
         """Takes note of a call that has given `ours` and has run these modules."""
         with self.lock:
             record = self._record_of((call.target, identity_of(call.inputs)), call.target)
-            record.calls += 1
+            record.calls, self._calls_at_rest = record.calls + 1, self._calls_at_rest + 1
             if self._needs_a_full_check(record, modules):
                 self._check(call, record, modules)
             elif self._needs_draws(record, call.inputs):
@@ -136,20 +140,28 @@ class SpotCheck:
 
     def _needs_a_full_check(self, record: _Record, modules: set[str]) -> bool:
         """What changes in nearly every call runs out of credit, until it comes to rest."""
-        has_gradients = torch.is_grad_enabled()
+        is_training = torch.is_grad_enabled() and self._calls_at_rest < _AT_REST[True]
         if self._modules and not modules <= self._modules:
             return True
         if record.is_checked:
-            credit = self._credit[has_gradients] + 1 / _CALLS_PER_CREDIT
-            self._credit[has_gradients] = min(credit, _CREDIT)
+            earned = 0 if is_training else 1 / _CALLS_PER_CREDIT
+            self._credit = {k: min(left + earned, _CREDIT[k]) for k, left in self._credit.items()}
             return False
-        if self._credit[has_gradients] >= 1:
-            self._credit[has_gradients] -= 1
+        if self._credit[is_training] >= 1:
+            self._credit[is_training] -= 1
             return True
         if self._checked_values is None or self.fingerprint.is_far_from(self._checked_values):
             return True
         is_doubled = record.calls & (record.calls - 1) == 0
-        return record.calls >= _AT_REST[has_gradients] and is_doubled
+        return record.calls >= _AT_REST[is_training] and is_doubled
+
+    def is_due_after_a_step(self, steps: int) -> bool:
+        """For a model that is called only as a graph: after 1, 2, 4, … steps, and a far move."""
+        with self.lock:
+            if self.fingerprint.has_changed():
+                self._records = {}
+            is_doubled, checked = steps & (steps - 1) == 0, self._checked_values
+            return is_doubled or checked is None or self.fingerprint.is_far_from(checked)
 
     def _needs_draws(self, record: _Record, inputs: Inputs) -> bool:
         """Now and then; also while few rows have been seen, and for rows of a new size."""
@@ -282,3 +294,4 @@ class SpotCheck:
     def rest_on(self, weights: Any, checked: Mapping[str, Any], modules: Iterable[str]) -> None:
         """Takes stored evidence, which holds while the model has the `weights` that it names."""
         self._stored_for, self._stored, self._modules = weights, dict(checked), set(modules)
+        self._calls_to_draws = 1  # the inputs may have drifted since

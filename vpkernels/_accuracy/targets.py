@@ -15,6 +15,7 @@ from ..functional._logits import entropies
 from .measure import column_axis
 
 _LEAST_SHARE = 0.05  # a row's mutual information counts as at least this share of the average
+_ROUNDING = 1e-6  # in nats: the information is a difference of two entropies in float32
 _DIRECTIONS = 4  # along which a covariance is judged
 
 
@@ -24,7 +25,7 @@ def score_moments(probabilities: Tensor, information: Tensor, dim: int) -> Momen
     With z = 2 √p, the mutual information is about half of the summed variances of z. So the std
     error is that of its root, and the mean error is that of the probabilities in like units.
     """
-    information = information + _LEAST_SHARE * information.detach().nanmean()
+    information = information + _LEAST_SHARE * information.detach().nanmean() + _ROUNDING
     var = (information * (2 / probabilities.shape[dim])).unsqueeze(dim)
     return Moments(2 * (probabilities + 1e-12).sqrt(), var.expand(probabilities.shape))
 

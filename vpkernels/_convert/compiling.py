@@ -16,6 +16,7 @@ from .._reference import NEEDS_A_CALL, Inputs, cloned, form_of, is_flat, is_scri
 from .._rules import Refusal, Request, leaves, map_leaves
 from .._seeding import Generators
 from .storage.rho_table import RhoTable
+from .training_steps import watch_training
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -179,6 +180,7 @@ def _try_example(model: int, skeleton: Any, *tensors: Tensor) -> str:
     try:
         with as_eager(), torch.no_grad(), OpHook(Generators(0).run):
             engines[model].moments(*inputs)
+            watch_training(engines[model], inputs)
     except Refusal as refusal:
         return str(refusal)
     return ""

@@ -45,6 +45,7 @@ class Engine:
 
     estimator: Estimator
     check: SpotCheck
+    has_been_trained = False  # by an optimiser, since it was first compiled
 
     def __init__(self, module: nn.Module, net: nn.Module, state: OwnState) -> None:
         self.module, self.net = module, net
