@@ -38,12 +38,13 @@ def saved_bytes(call):
     storages = {}
 
     def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()  # which is kept, so that its address is not used again
+        storages[storage.data_ptr()] = storage
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         call()
-    return sum(storages.values())
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def results(race, target):

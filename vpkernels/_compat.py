@@ -6,6 +6,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -139,6 +140,31 @@ def versions_of(tensors: list[Tensor]) -> list[int]:
 PAD_SEQUENCE = torch._C._nn.pad_sequence
 PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
 SPARSE_MM = torch._C._sparse._sparse_mm  # type: ignore[attr-defined]
+
+
+def is_frozen_script(module: Any) -> bool:
+    """Freezing takes the `training` flag out of a TorchScript module."""
+    return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
+
+
+def before_compiling(value: Any) -> Any:
+    """The module or function that `torch.compile` has wrapped, or else the value itself."""
+    if isinstance(value, torch.nn.Module):
+        is_wrapper = any(base.__name__ == "OptimizedModule" for base in type(value).__mro__)
+        return value._orig_mod if is_wrapper else value
+    while type(value) is FunctionType and "_torchdynamo_orig_callable" in vars(value):
+        value = vars(value)["_torchdynamo_orig_callable"]
+    return value
+
+
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Within it, vmap does not ask the user to report each op over which it has to loop."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
 
 
 def is_the_only_thread() -> bool:

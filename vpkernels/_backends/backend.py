@@ -224,7 +224,7 @@ class Backend(ABC):
         shape, (outputs, inputs) = mean.shape[:-1], weight.shape
         rows = shape.numel()
         bfloat16 = rows >= _BFLOAT16_ROWS and self.takes_bfloat16(rows, inputs, mean)
-        out_mean = mean.new_empty(*shape, outputs)
+        out_mean = mean.new_empty((*shape, outputs))
         is_wide = mean.dtype is torch.float32  # naming a dtype costs a microsecond
         out_var = (
             torch.empty_like(out_mean)

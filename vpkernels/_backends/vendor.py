@@ -101,7 +101,7 @@ def float32_planes(
         spread = torch.empty_like(centre)
     # W² and |W| in blocks: fresh pages for all of a large W would cost more than its products.
     step = max(1, _DERIVED_ELEMENTS // max(1, p.inputs))
-    derived = None if v is None else p.weight.new_empty(min(step, p.outputs), p.inputs)
+    derived = None if v is None else p.weight.new_empty((min(step, p.outputs), p.inputs))
     for first in range(0, p.outputs, step):
         block, w = slice(first, first + step), p.weight[first : first + step]
         if p.bias is None:

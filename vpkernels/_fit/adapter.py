@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._accuracy import MOMENTS, Target
+from .._compat import before_compiling
 from .._convert import Converted, as_call
 from .._methods import is_float_tensor, method_entry
 from .._moments import Moments, zero_var
@@ -50,7 +51,7 @@ class ModelAdapter:
 
     def __init__(self, model: nn.Module, target: Target = MOMENTS) -> None:
         self.target = target
-        self.model = model = getattr(model, "_orig_mod", model)
+        self.model = model = before_compiling(model)
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
         self.engine = model.engine if isinstance(model, Converted) else None

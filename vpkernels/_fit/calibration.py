@@ -18,7 +18,16 @@ from .._moments import Moments, widen
 from .._rules import NeedsCalibration, check_samples, moments_in
 from ..functional._checks import non_negative
 from .adapter import Fit, ModelAdapter
-from .examples import Budget, Example, NotFinite, evidence_of, read_examples, sampled, split
+from .examples import (
+    Budget,
+    Example,
+    NotFinite,
+    evidence_of,
+    read_examples,
+    require_noise,
+    sampled,
+    split,
+)
 from .fit_channels import fit_channels
 from .fit_sites import fit_sites
 from .free_sites import try_once
@@ -253,6 +262,7 @@ def calibrate(
             each = reference.nominal_seconds(examples[0].inputs) if examples else 1e-4
             budget = Budget(seconds, each)
             examples = sampled(reference, examples, samples, budget.share(1 / 4), progress)
+            require_noise(examples)
             if survey is None:
                 report = fit_and_store(adapter, examples, per, budget.share(0.6), progress, seed)
             else:

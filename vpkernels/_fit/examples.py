@@ -22,7 +22,7 @@ from .._accuracy import (
 )
 from .._convert import bar, read_batches
 from .._moments import Moments, widen
-from .._reference import Inputs
+from .._reference import NOTHING_IS_RANDOM, Inputs
 from .._seeding import seeded
 from .adapter import Fit, ModelAdapter
 from .ranks import from_every_rank, summed
@@ -65,6 +65,15 @@ class Example(NamedTuple):
         y = y if y.shape and y.shape[0] >= _HELD_SHARE else y.rearrange(torch.flatten)
         rows = slice(*(round(y.shape[0] * end) for end in self.part))
         return y.rearrange(lambda t: t[rows])
+
+
+def require_noise(examples: Sequence[Example]) -> None:
+    """Raises if the outputs were the same in every sample."""
+    outputs = [y for example in examples for y in example.sampled]
+    if not any(from_every_rank(bool(outputs))):
+        raise ValueError("the model has no floating-point output")
+    if not any(from_every_rank(any(bool(y.var.any()) for y in outputs))):
+        raise ValueError(NOTHING_IS_RANDOM)
 
 
 def read_examples(

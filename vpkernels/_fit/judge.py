@@ -7,9 +7,9 @@ import torch
 from .._accuracy import Agreement, worst
 from .._convert import bar
 from .._moments import Moments
-from .._reference import NOTHING_IS_RANDOM, Inputs
+from .._reference import Inputs
 from .disturb import disturbed
-from .examples import Budget, Example, evidence_of
+from .examples import Budget, Example, evidence_of, require_noise
 from .sampled_reference import ReferenceSampler
 
 LEAST_VALUES = 8  # of each output, among the held-out rows
@@ -39,8 +39,7 @@ class Judge:
                 break
             self.held.append(example._replace(halves=reference.halves(example.inputs, samples)))
             self._check(self.held[-1])
-        if not any(y.var.any() for example in self.held for y in example.sampled):
-            raise ValueError(NOTHING_IS_RANDOM)
+        require_noise(self.held)
         if min(self._values()) < LEAST_VALUES:
             raise ValueError(
                 "too few rows: a fifth of them is held out, which gives "

@@ -14,6 +14,7 @@ from .._convert import Converted, as_call, checked_weight_var
 from .._methods import Estimator, RunningMoments, looped, sample
 from .._moments import Moments, widen
 from .._reference import (
+    NOTHING_IS_RANDOM,
     Inputs,
     ModelCopy,
     Plan,
@@ -178,4 +179,6 @@ def monte_carlo(
         raise plan.limits.state_refusal
     for message in plan.remarks.sampling_warnings:
         warnings.warn(message, stacklevel=2)
+    if not (plan.has_noise or estimator.copy.gaussians or moments_in(inputs)):
+        warnings.warn(NOTHING_IS_RANDOM, stacklevel=2)
     return looped(estimator, plan, inputs, Request(options))

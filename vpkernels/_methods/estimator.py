@@ -13,6 +13,7 @@ from .._reference import (
     Plan,
     PlanCache,
     check_modules,
+    check_recorded_parts,
     cloned,
     deep_copy,
     form_of,
@@ -81,6 +82,7 @@ class Estimator:
 
     def __init__(self, net: nn.Module, options: Options, plans: PlanCache | None = None) -> None:
         check_modules(net)
+        check_recorded_parts(net, options)
         self.net, self.options = net, options
         self.refusal = _one_pass_refusal(net, options)
         if not (method_entry(options.method).is_sampled or options.falls_back) and self.refusal:

@@ -19,6 +19,7 @@ from .loop import Inputs, Recipe, Reference, drawn
 from .noise.cache import NEEDS_A_CALL, PlanCache, all_tensors_in, form_of, tensors_in
 from .noise.channels import ChannelTracker
 from .noise.plan import NOTHING_IS_RANDOM, Plan
+from .noise.recorded import check_recorded_parts
 from .noise.selection import muted_paths
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "WriteGuard",
     "all_tensors_in",
     "check_modules",
+    "check_recorded_parts",
     "cloned",
     "deep_copy",
     "drawn",

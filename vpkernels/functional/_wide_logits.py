@@ -66,7 +66,7 @@ class WideLogits(NamedTuple):
         elements = max(chunk_elements(mean), mean.numel() // _CHUNKS)
         rows, classes = (max(elements // size, 1) for size in (self._row_size(), weight.shape[1]))
         # It holds W² v at first. Each chunk's probabilities then take the place of its rows.
-        result, entropy = torch.empty_like(var), var.new_empty(len(var))
+        result, entropy = torch.empty_like(var), var.new_empty(var.shape[:1])
         for start in range(0, len(weight), classes):
             own = slice(start, start + classes)
             result[:, own] = input_var @ weight[own].square().T

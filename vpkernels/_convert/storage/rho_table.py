@@ -167,6 +167,8 @@ class RhoTable(nn.Module):
                 raise ValueError(f"the state lacks {prefix}{key}")
         saved.pop("joins_functions", None)
         contents = from_tensor(saved.pop("contents")) if "contents" in saved else {}
+        if not isinstance(contents, dict):
+            raise ValueError(f"{prefix}contents is damaged")
         for key, shape in contents.items():
             if key not in saved:
                 raise ValueError(f"the state lacks {prefix}{key}")

@@ -19,7 +19,7 @@ _NORM_ARGUMENTS = "input running_mean running_var weight bias training momentum 
 def _like_the_result(layer: Layer, x: Tensor, weight: Tensor) -> Tensor | None:
     """A tensor with the geometry of the map's result, or None if waiting could gain nothing."""
     if layer is LINEAR:
-        return x.new_empty(*x.shape[:-1], weight.shape[0]) if weight.dim() == 2 else None
+        return x.new_empty((*x.shape[:-1], weight.shape[0])) if weight.dim() == 2 else None
     if layer.options is None or layer.is_transposed or x.dim() != weight.dim():
         return None
     # With fewer inputs than weights, scaling the weights costs more than it saves.
@@ -27,7 +27,7 @@ def _like_the_result(layer: Layer, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     defaults = {"stride": 1, "padding": 0, "dilation": 1}
     axes = convolution_axes(x, weight, [layer.options.get(*item) for item in defaults.items()])
-    return axes and x.new_empty(len(x), len(weight), *[axis[1] for axis in axes])  # type: ignore[return-value]
+    return axes and x.new_empty((len(x), len(weight), *[axis[1] for axis in axes]))  # type: ignore[return-value]
 
 
 class DeferredMap(Deferred):

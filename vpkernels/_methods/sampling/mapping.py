@@ -1,5 +1,6 @@
 """Running one of the model's calls on a stack of samples, as cheaply as that call allows."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat import quiet_vmap
 from ..._rules import Call, Uncertain, is_plain, named
 from ...nn._stack import Packed, Stack, certain_stack, sample_stack
 from ..layout import channels_last, gains_from_channels_last
@@ -75,7 +77,8 @@ def mapped(function: Callable[..., list[Tensor]]) -> Batched:
         if is_mappable and len(samples) > 1:
             try:
                 over = torch.vmap(lambda _, *operands: function(*operands), randomness="different")
-                return over(torch.empty(len(samples), device="cpu"), *stacked)
+                with contextlib.nullcontext() if torch.compiler.is_compiling() else quiet_vmap():
+                    return over(torch.empty(len(samples), device="cpu"), *stacked)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # torch has no batching rule for it

@@ -3,11 +3,13 @@
 import copy
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._compat import before_compiling
 from ..._rules import Scope, UnsupportedObject, describe
 from ...nn._base import propagate
 from .objects import deep_copy
@@ -22,7 +24,7 @@ def is_scripted(module: nn.Module) -> bool:
 def module_and_entry(net: Any) -> tuple[nn.Module, str]:
     """The user's module, without `torch.compile`'s wrapper, and the name of its method to call."""
     if isinstance(net, nn.Module):
-        return getattr(net, "_orig_mod", net), "forward"
+        return before_compiling(net), "forward"
     module = getattr(net, "__self__", None)
     if isinstance(module, nn.Module):
         if net in (module.__call__, module.forward):
@@ -37,15 +39,39 @@ def module_and_entry(net: Any) -> tuple[nn.Module, str]:
 
 
 def check_modules(net: nn.Module) -> None:
-    """Refuses a model that is converted already, or is spread over several devices or processes."""
+    """Refuses a model that is converted already, is lazy, or is spread over several devices."""
     for path, module in net.named_modules():
         if isinstance(vars(module).get("forward"), Scope) or hasattr(module, "_is_converted"):
             raise TypeError("the model is, or holds, a converted model; use the original instead")
+        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+            raise UnsupportedObject(
+                f"{describe(path, module)} is lazy, and has not run yet. Call the model once "
+                "before you convert it, and remove any lazy module that it never calls"
+            )
         if any(base.__name__ in _WRAPPERS for base in type(module).__mro__):
             raise UnsupportedObject(
                 f"{describe(path, module)} is replicated or sharded. Convert the model before "
                 "wrapping or sharding it, or use its .module"
             )
+
+
+class _Uncompiled(nn.Module):
+    """What the wrapper of `torch.compile` becomes in a copy, whose calls must be seen."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._modules["_orig_mod"](*args, **kwargs)  # type: ignore[misc]
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self).get("_modules", {}).get("_orig_mod")
+        return inner if name == "_orig_mod" else getattr(inner, name)
+
+
+def _unwrap_in_place(twin: nn.Module) -> None:
+    if (inner := before_compiling(twin)) is not twin:
+        object.__setattr__(twin, "__class__", _Uncompiled)
+        vars(twin).clear()
+        nn.Module.__init__(twin)
+        twin._modules["_orig_mod"] = inner
 
 
 class ModelCopy:
@@ -79,8 +105,18 @@ class ModelCopy:
                     f"{describe(path, original)} has a __deepcopy__ or a replaced forward by which "
                     "its copy would run the original. Convert the model without that"
                 )
+            _unwrap_in_place(twin)
             twin.training = False
         propagate(self.root, False)
+        self._unwrap_compiled_functions(net, replace)
+
+    def _unwrap_compiled_functions(self, net: nn.Module, replace: Callable[[Any], Any]) -> None:
+        for module in net.modules():
+            attributes = vars(self.twins[id(module)])
+            for name, value in vars(module).items():
+                plain = before_compiling(value) if type(value) is FunctionType else value
+                if plain is not value and name in attributes:
+                    attributes[name] = deep_copy(plain, replace, self.twins)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         called = self.root if self.entry == "forward" else getattr(self.root, self.entry)

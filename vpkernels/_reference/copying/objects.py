@@ -59,7 +59,7 @@ def deep_copy(root: Any, replace: Callable[[Any], Any], known: Mapping[int, Any]
     of objects that were copied before, by id.
     """
     objects, memo = list(reachable(root)), dict(known)
-    owned = {id(x) for x in objects if issubclass(type(x), (*CONTAINERS, nn.Module))}
+    owned = {id(x) for x in objects if issubclass(type(x), (*CONTAINERS, nn.Module))} | memo.keys()
 
     def leads_back(value: Any) -> bool:
         return any(id(x) in owned for x in reachable(value, enters_functions=True))

@@ -9,7 +9,6 @@ from ..._rules import (
     Options,
     Refusal,
     Unsupported,
-    UnsupportedObject,
     describe,
     module_rules,
 )
@@ -17,6 +16,7 @@ from ...nn._recurrent import adopt
 from ..copying.model import ModelCopy, is_scripted
 from ..loop import Inputs, Recipe
 from .plan import Effects, Limits, Plan, Remarks
+from .recorded import frozen_parts
 from .search import FlagSearch
 from .selection import ancestry, chosen_flags, left_out_by_choice, muted_paths
 from .trace import Trace, Tracer, Variation
@@ -31,8 +31,6 @@ def observe(net: nn.Module, options: Options, inputs: Inputs) -> Plan:
     It raises whatever the model raises in evaluation. It leaves the model, the inputs and every
     generator as they were.
     """
-    if any(map(nn.parameter.is_lazy, net.parameters())):
-        raise UnsupportedObject("the model has lazy parameters: call it once before converting it")
     with _lock:
         return _Observation(net, options, inputs).plan()
 
@@ -59,6 +57,8 @@ class _Observation:
         self.refusals: list[Refusal] = []
         self.warnings: list[str] = []
         self.sampling_warnings: list[str] = []
+        for warning in frozen_parts(net, options):
+            self._warn_all(warning)
 
     def _name(self, path: str) -> str:
         return describe(path, self.modules[path])
