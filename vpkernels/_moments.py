@@ -7,29 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ._compat import is_surely, mend_dynamo
+
 Pair = tuple[Tensor, Tensor]
 
-_MOVES = {
-    "reshape",
-    "flatten",
-    "unflatten",
-    "transpose",
-    "permute",
-    "movedim",
-    "squeeze",
-    "unsqueeze",
-}
 _HALVES = (torch.float16, torch.bfloat16)
-# For each name under which torch passes on an operator: our method if Moments is its first
-# argument, and if it is its second.
-_OPERATORS = {
-    **dict.fromkeys(("add", "__add__", "__radd__"), ("__add__", "__add__")),
-    **dict.fromkeys(("mul", "__mul__", "__rmul__"), ("__mul__", "__mul__")),
-    **dict.fromkeys(("sub", "__sub__"), ("__sub__", "__rsub__")),
-    "__rsub__": ("__rsub__", "__sub__"),
-    **dict.fromkeys(("div", "truediv"), ("__truediv__", "__rtruediv__")),
-    "__rdiv__": ("__rtruediv__", "__truediv__"),
-}
 
 
 def var_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -65,14 +47,8 @@ def check_pair(mean: Tensor, var: Tensor) -> None:
         raise ValueError(f"mean is on {mean.device} but var is on {var.device}")
 
 
-def _move(name: str) -> Callable[..., "Moments"]:
-    """A method of Moments that calls the tensors' method of this name."""
-
-    def move(self: "Moments", *args: Any, **kwargs: Any) -> "Moments":
-        return self.rearrange(lambda t: getattr(t, name)(*args, **kwargs))
-
-    move.__doc__ = f"`Tensor.{name}` of the mean and of the variance."
-    return move
+class _Source:
+    """Stands for some noise, so that two values which both come from it can be told."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,18 +58,23 @@ class Moments:
     `+`, `-` and `*` take their operands as independent, unless both are the same object.
     A plain tensor or number is a certain value.
 
-    It is indexed and reshaped as a tensor is, as in `out[:, -1]` or `out.flatten(1)`. A bare
-    `out[0]` or `out[1]` raises, since it could mean a field. `.rearrange(f)` applies any other
-    function that only moves data. It also has `.std`, `.shape` and `.to_distribution()`.
+    It takes torch's functions and tensor methods for moving data, joining, splitting, activations,
+    casts and detaching, as in `torch.cat([a, b], 1).relu().cpu()`. A bare `out[0]` or `out[1]`
+    raises, since it could mean a field. `.rearrange(f)` applies any other function that only moves
+    data. It also has `.std`, `.shape` and `.to_distribution()`.
     """
 
     mean: Tensor
     var: Tensor
+    # Where its independent values come from, or None if they share their noise. It is no field.
+    _sources = ()  # type: tuple[_Source, ...] | None
 
     def __post_init__(self) -> None:
         # pytree also builds Moments around placeholders, such as vmap's in_dims.
         if isinstance(self.mean, Tensor) and isinstance(self.var, Tensor):
             check_pair(self.mean, self.var)
+        if torch.compiler.is_dynamo_compiling():
+            mend_dynamo()
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.mean, self.var))
@@ -104,15 +85,16 @@ class Moments:
                 f"Moments[{index}] could mean a field or a row. Write "
                 f".{('mean', 'var')[index]} for the field, or [{index}, ...] for the row"
             )
-        return Moments(self.mean[index], self.var[index])
+        return spread(Moments(self.mean[index], self.var[index]), self)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        advice = ""
-        if not name.startswith("_") and hasattr(Tensor, name):
-            advice = (
-                ", which is a tensor's. Use vp.functional or a vp.nn layer for arithmetic, "
-                ".rearrange(function) to move data, or .mean for the prediction alone"
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        mark = {"_sources": None} if self._sources is None else {}
+        return {"mean": self.mean, "var": self.var, **mark}
+
+    def __getattr__(self, name: str) -> Any:
+        """functional/_torch_calls.py adds the methods that work, and `__torch_function__`."""
+        is_a_tensors = not name.startswith("_") and hasattr(Tensor, name)
+        advice = f", which is a tensor's. {advice_on(name)}" if is_a_tensors else ""
         raise AttributeError(f"Moments has no attribute {name!r}{advice}")
 
     def size(self, dim: int | None = None) -> Any:
@@ -133,11 +115,6 @@ class Moments:
     def device(self) -> torch.device:
         return self.mean.device
 
-    reshape, flatten, unflatten = _move("reshape"), _move("flatten"), _move("unflatten")
-    transpose, permute, movedim = _move("transpose"), _move("permute"), _move("movedim")
-    squeeze, unsqueeze, contiguous = _move("squeeze"), _move("unsqueeze"), _move("contiguous")
-    view = reshape  # the two tensors need not have the strides that training's one has
-
     @property
     def std(self) -> Tensor:
         return root(self.var)
@@ -153,20 +130,20 @@ class Moments:
 
     def rearrange(self, move: Callable[[Tensor], Tensor]) -> "Moments":
         """Apply to both tensors a function that only moves data: indexing, reshaping, `.cpu()`."""
-        return Moments(move(self.mean), move(self.var))
+        return spread(Moments(move(self.mean), move(self.var)), self)
 
     def __neg__(self) -> "Moments":
-        return Moments(-self.mean, self.var)
+        return derived(Moments(-self.mean, self.var), self)
 
     def __add__(self, other: "Moments | Tensor | float") -> "Moments":
         if other is self:
             return self * 2
         if isinstance(other, Moments):
-            return Moments(self.mean + other.mean, widen(self.var) + other.var)
+            return spread(Moments(self.mean + other.mean, widen(self.var) + other.var), self, other)
         return self._shifted(self.mean + other)
 
     def _shifted(self, mean: Tensor) -> "Moments":
-        return Moments(mean, self.var.to(var_dtype(mean.dtype)).expand_as(mean))
+        return spread(Moments(mean, self.var.to(var_dtype(mean.dtype)).expand_as(mean)), self)
 
     def __sub__(self, other: "Moments | Tensor | float") -> "Moments":
         if isinstance(other, Moments):
@@ -180,15 +157,17 @@ class Moments:
         var = widen(self.var)
         if other is self:
             square = widen(self.mean).square()
-            return Moments((square + var).to(self.mean.dtype), 2 * var * (var + 2 * square))
+            mean = (square + var).to(self.mean.dtype)
+            return derived(Moments(mean, 2 * var * (var + 2 * square)), self)
         if isinstance(other, Moments):
-            return Moments(*product((self.mean, var), (other.mean, widen(other.var))))
-        return Moments(self.mean * other, var * other * other)
+            both = product((self.mean, var), (other.mean, widen(other.var)))
+            return spread(Moments(*both), self, other)
+        return spread(Moments(self.mean * other, var * other * other), self)
 
     def __truediv__(self, other: "Tensor | float") -> "Moments":
         if isinstance(other, Moments):
             return other.__rtruediv__(self)
-        return Moments(self.mean / other, widen(self.var) / other / other)
+        return spread(Moments(self.mean / other, widen(self.var) / other / other), self)
 
     def __rtruediv__(self, other: object) -> NoReturn:
         raise TypeError("cannot divide by Moments: the reciprocal of a Gaussian has no variance")
@@ -196,25 +175,66 @@ class Moments:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        """Takes `torch.flatten` and its kind, and the arithmetic that torch.compile sends here."""
-        name = getattr(func, "__name__", "")
-        if name in _MOVES and args and isinstance(args[0], Moments):
-            return getattr(args[0], name)(*args[1:], **(kwargs or {}))
-        if name not in _OPERATORS or kwargs or len(args) != 2:
-            raise TypeError(
-                f"torch's {name} cannot take Moments: use vp.nn or vp.functional, run the model "
-                "through vp.convert, or pass .mean"
-            )
-        direct, reflected = _OPERATORS[name]
-        a, b = args
-        return getattr(a, direct)(b) if isinstance(a, Moments) else getattr(b, reflected)(a)
+
+def advice_on(name: str) -> str:
+    """What to do in place of a function or method of torch that Moments cannot take."""
+    if name.endswith("_") and not name.endswith("__"):
+        return f"Moments never change in place: use the result of {name[:-1]}"
+    return (
+        "Use vp.functional.activation(x, function) for an elementwise function, "
+        "x.rearrange(function) to move data, or x.mean for the prediction alone. "
+        "vp.convert(model) follows any op"
+    )
+
+
+# The mark of shared noise. It is static, so a compiler sees it as a constant. Only a result that
+# nobody else holds yet may be given to the functions that set it.
+
+
+def shares_noise(x: object) -> bool:
+    """Whether x is Moments whose values are known not to be independent."""
+    return isinstance(x, Moments) and x._sources is None
+
+
+def shared(result: Moments) -> Moments:
+    """Marks a result whose values share their noise."""
+    object.__setattr__(result, "_sources", None)
+    return result
+
+
+def sources_of(operands: Any) -> tuple[_Source, ...] | None:
+    """Those of all Moments among the operands, or None if any share noise, also with each other."""
+    found: tuple[_Source, ...] = ()
+    for x in operands:
+        if isinstance(x, Moments):
+            if x._sources is None or (found and any(own in found for own in x._sources)):
+                return None
+            found += x._sources
+    return found
+
+
+def derived(result: Moments, *operands: Any) -> Moments:
+    """Passes the operands' mark on to a result that uses each of their values once."""
+    if result._sources is not None:
+        sources = sources_of(operands)
+        object.__setattr__(result, "_sources", (_Source(),) if sources == () else sources)
+    return result
+
+
+def spread(result: Moments, *operands: Moments) -> Moments:
+    """As `derived`, but a result with more values than an operand must hold copies of them."""
+    for x in operands:
+        if x._sources is None:
+            return shared(result)
+        has_grown = result.var.numel() > x.var.numel()
+        if is_surely(has_grown) if torch.compiler.is_compiling() else has_grown:
+            return shared(result)
+    return derived(result, *operands)
 
 
 def cast(x: Moments, mean: Tensor) -> Moments:
     """x, given its mean on another device or in another dtype."""
-    return Moments(mean, x.var.to(mean.device, var_dtype(mean.dtype)))
+    return derived(Moments(mean, x.var.to(mean.device, var_dtype(mean.dtype))), x)
 
 
 def from_op(pair: Pair) -> Moments:

@@ -303,7 +303,7 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
     [
         (lambda: M(X, W), r"mean has shape \(2, 3\) but var has \(4, 3\)"),
         (lambda: 1 / M(X, X), "cannot divide by Moments"),
-        (lambda: torch.relu(M(X, X)), "relu cannot take Moments"),
+        (lambda: torch.sin(M(X, X)), "sin cannot take Moments"),
         (lambda: M(X, X.to("meta")), r"mean is on \S+ but var is on meta"),
         (lambda: vf.relu(M(X, X.double())), "torch.float32 but input.var has torch.float64"),
         (lambda: vf.relu(M(X, None)), "input.var must be a dense tensor"),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import functional as vf
 from .._backends.reference.affine import Rho
-from .._moments import Moments, var_dtype, widen, zero_var
+from .._moments import Moments, widen, zero_var
 from .._rules import (
     Context,
     Distribution,
@@ -23,6 +23,7 @@ from .._rules import (
 )
 from ..functional._arithmetic import bilinear_moments
 from ..functional._checks import pair
+from ..functional._moves import mean_of, moved
 from ..functional._softmax import softmax_through
 
 
@@ -37,30 +38,12 @@ class Payload:
         self.source, self.dropout = source, dropout
 
     def like(self) -> Tensor:
-        return _mean_of(self.source)
+        return mean_of(self.source)
 
     def settled(self) -> Moments:
         if self.dropout:
             self.source, self.dropout = vf.dropout(self.source, self.dropout), 0.0
         return self.source
-
-
-def _mean_of(value: Any) -> Any:
-    return value.mean if isinstance(value, Moments) else value
-
-
-def _var_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_var_of(item) for item in value]
-    if isinstance(value, Moments):
-        return value.var
-    return zero_var(value) if isinstance(value, Tensor) else None if value is None else 0.0
-
-
-def _zipped(mean: Any, var: Any) -> Any:
-    if isinstance(mean, Tensor):
-        return Moments(mean, var.to(mean.device, var_dtype(mean.dtype)))
-    return tuple(_zipped(m, v) for m, v in zip(mean, var, strict=True))
 
 
 def noise_moments(source: Source, x: Any) -> Moments:
@@ -114,8 +97,7 @@ class MomentMethod(Method):
         opened = map_leaves(self.open, operands)
         if not any(isinstance(x, Moments) for x in opened) and is_plain(opened[0]):
             opened = (Moments(opened[0], zero_var(opened[0])), *opened[1:])
-        moved = _zipped(move(*map_leaves(_mean_of, opened)), move(*_var_of(opened)))
-        return map_leaves(self.close, moved)
+        return map_leaves(self.close, moved(move, *opened))
 
     def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
         options = {} if op is None else {"rho": self.rho(op, operands[-1])}

@@ -33,6 +33,7 @@ from ._affine import (
 from ._arithmetic import add, flatten, matmul, mean, sum
 from ._cubature import activation, cubature
 from ._interpolate import interpolate
+from ._marks import pass_marks_on as _pass_marks_on
 from ._noise import (
     alpha_dropout,
     dropout,
@@ -42,7 +43,7 @@ from ._noise import (
     gaussian_dropout,
     gaussian_noise,
 )
-from ._normalization import batch_norm, group_norm, instance_norm, layer_norm
+from ._normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from ._pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -59,6 +60,7 @@ from ._pooling import (
 )
 from ._recurrent import gru_cell, lstm_cell, pack_padded_sequence, pad_packed_sequence
 from ._softmax import log_softmax, softmax
+from ._torch_calls import take_torch_calls as _take_torch_calls
 
 __all__ = [
     "activation",
@@ -113,6 +115,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "selu",
     "sigmoid",
     "silu",
@@ -122,4 +125,6 @@ __all__ = [
     "tanh",
 ]
 
+_pass_marks_on(globals())
 _document(globals())
+_take_torch_calls(globals())

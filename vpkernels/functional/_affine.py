@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.reference.affine import Rho, contract, is_autocast
 from .._compat import is_transformed
-from .._moments import Moments, from_op, var_dtype, widen
+from .._moments import Moments, from_op, shared, var_dtype, widen
 from .._ops import linear as ops
 from .._ops.dispatch import is_direct
 from .._options import Approx, activation_for
@@ -70,7 +70,8 @@ def linear(
     if dropout == 1:
         mean, var, dropout = mean * 0, None if var is None else var * 0, 0.0
     options = checked_rho(rho, mean), dropout, activation_for(activation, approx)
-    return from_op(ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
+    result = from_op(ops.linear(mean, var, weight, bias, weight_var, bias_var, *options))
+    return shared(result) if var is not None or dropout else result
 
 
 def keeps_positions(kernel: Sequence[int], options: Mapping[str, Any]) -> bool:
@@ -112,13 +113,14 @@ def _convolve(
         if bias is not None:
             check_like(bias, "bias", tuple(weight.shape[:1]), mean, mean.dtype)
         if (fused := fused_convolution(mean, var, weight, bias, options, rho)) is not None:
-            return fused
+            return shared(fused)
 
     def apply(values: Tensor, kernel: Tensor, offset: Tensor | None) -> Tensor:
         return convolution(values, kernel, offset, *options)
 
     out, out_var = contract(apply, mean, var, weight, bias, rho, weight_var, bias_var).moments(rho)
-    return Moments(out, _not_below_zero(out_var, var))
+    result = Moments(out, _not_below_zero(out_var, var))
+    return result if var is None and weight_var is None and bias_var is None else shared(result)
 
 
 def _not_below_zero(out_var: Tensor, var: Tensor | None) -> Tensor:

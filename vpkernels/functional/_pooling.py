@@ -12,7 +12,7 @@ from torch import Tensor
 from .._backends.reference.activations import poison
 from .._backends.reference.affine import Rho, bounded
 from .._backends.reference.pooling import PADDING, gather_taps, larger
-from .._moments import Moments, Pair, from_op, widen
+from .._moments import Moments, Pair, from_op, shared, widen
 from .._ops.dispatch import choose, is_left_to_the_compiler
 from .._ops.layout import channels_first, prefers_channels_last
 from .._ops.max_pool import max_pool
@@ -87,6 +87,17 @@ def _fold_windows(
     return Moments(m.reshape(shape), v.reshape(shape))
 
 
+def _marked(result: Moments, are_overlapping: list[bool]) -> Moments:
+    """Windows that overlap along any axis share their noise."""
+    return shared(result) if any(are_overlapping) else result
+
+
+def _bins_overlap(lengths: Sequence[int], result: Moments) -> list[bool]:
+    """For adaptive pooling. One bin is asked about first, so that a dynamic size stays so."""
+    pairs = zip(lengths, result.shape[-len(lengths) :], strict=True)
+    return [bins > 1 and length % bins != 0 for length, bins in pairs]
+
+
 def make_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]:
     def max_pool(
         x: Value,
@@ -109,7 +120,10 @@ def make_max_pool(dims: int, fold: Fold | None = None) -> Callable[..., Moments]
             strict=True,
         )
         axes = [sliding_axis(*axis, ceil_mode) for axis in options]
-        return _fold_windows(x, axes, return_indices, approx, fold)
+        result = _fold_windows(x, axes, return_indices, approx, fold)
+        return _marked(
+            result, [step * (taps - 1) >= stride for _, _, taps, stride, _, step in axes]
+        )
 
     return max_pool
 
@@ -134,7 +148,8 @@ def make_adaptive_max_pool(dims: int, fold: Fold | None = None) -> Callable[...,
         """The moments of the larger of two Gaussians, folded over each window."""
         sizes = zip(_spatial(x, dims), per_axis(output_size, dims, "output_size"), strict=True)
         axes = [adaptive_axis(length, length if size is None else size) for length, size in sizes]
-        return _fold_windows(x, axes, return_indices, approx, fold)
+        result = _fold_windows(x, axes, return_indices, approx, fold)
+        return _marked(result, _bins_overlap(_spatial(x, dims), result))
 
     return adaptive_max_pool
 
@@ -171,7 +186,8 @@ def _avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., Moments]:
             weights = weights / _along(terms, axis)
         independent = twin(var, *options) * weights
         out_var = bounded(var, independent, lambda s: twin(s, *options), checked_rho(rho, mean))
-        return Moments(twin(mean, *options), out_var)
+        sizes = zip(*[per_axis(v, dims, "size") for v in window[:2]], strict=True)
+        return _marked(Moments(twin(mean, *options), out_var), [k > step for k, step in sizes])
 
     return avg_pool
 
@@ -185,7 +201,8 @@ def _adaptive_avg_pool(dims: int, twin: Callable[..., Tensor]) -> Callable[..., 
             start, end = adaptive_bounds(length, independent.shape[axis], var.device)
             independent = independent / _along(end - start, axis)
         out_var = bounded(var, independent, lambda s: twin(s, output_size), checked_rho(rho, mean))
-        return Moments(twin(mean, output_size), out_var)
+        result = Moments(twin(mean, output_size), out_var)
+        return _marked(result, _bins_overlap(_spatial(x, dims), result))
 
     return adaptive_avg_pool
 

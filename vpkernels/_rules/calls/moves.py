@@ -10,29 +10,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._compat import PACK_PADDED, PAD_PACKED, PAD_SEQUENCE
 from ..._moments import cast
+from ...functional._moves import CASTS, COPIES, JOINS, SHAPE_ONLY, VIEWS
 from ..core.method import Method, NoRule
 from ..core.structure import leaves
 from ..core.value import Role, Uncertain, like_of
 from .masks import chosen, is_boolean, is_mask, refuse_uniform, retyped
 from .table import Rule, named, rule, rules
 
-_SHAPE_ONLY = """
-    size dim ndimension numel nelement is_floating_point is_complex is_contiguous element_size
-    stride get_device new new_zeros new_ones new_empty new_full zeros_like ones_like empty_like
-    full_like is_inference is_pinned is_conj is_neg is_signed storage_offset __len__
-"""
-_VIEWS = """
-    reshape reshape_as flatten ravel unflatten transpose swapaxes swapdims t permute movedim
-    moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select split split_with_sizes
-    tensor_split hsplit vsplit chunk unbind diagonal contiguous __getitem__
-"""
-_COPIES = """
-    repeat tile repeat_interleave flip fliplr flipud roll rot90 gather index_select take
-    take_along_dim masked_select tril triu diag_embed pixel_shuffle pixel_unshuffle
-    channel_shuffle clone
-"""
 _SHAPED_AS = ("reshape_as", "expand_as")
-_JOINS = "cat concat concatenate stack hstack vstack dstack column_stack"
 
 
 def _keep_role(result: Any, operands: list[Uncertain], keeps_masks: bool) -> Any:
@@ -85,12 +70,12 @@ def _register(names: str, places: dict[int, str], is_view: bool = False) -> None
             rules[getattr(Tensor, name + "_")] = rules[getattr(Tensor, name)]
 
 
-for _name in _SHAPE_ONLY.split():
+for _name in (*SHAPE_ONLY.split(), "__len__"):
     rules.update({func: Rule(func, shape_only=True) for func in named(_name)})
 rules[torch.result_type] = Rule(torch.result_type, shape_only=True, takes_masks=True)
-_register(_VIEWS, {0: "input"}, is_view=True)
-_register(_COPIES, {0: "input"})
-_register(_JOINS, {0: "tensors"})
+_register(VIEWS + " __getitem__", {0: "input"}, is_view=True)
+_register(COPIES, {0: "input"})
+_register(JOINS, {0: "tensors"})
 _register("masked_scatter", {0: "input", 2: "source"})
 _register("index_fill", {0: "input", 3: "value"})
 rules[F.pad] = Rule(mover(F.pad, {0: "input", 3: "value"}))
@@ -221,7 +206,7 @@ def _conversion(func: Callable[..., Any]) -> None:
         return out
 
 
-for _name in "to type type_as float double half bfloat16 bool cpu cuda".split():  # noqa: SIM905
+for _name in (*CASTS.split(), "bool"):
     _conversion(getattr(Tensor, _name))
 
 

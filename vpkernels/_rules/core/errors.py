@@ -2,15 +2,7 @@
 
 from torch import nn
 
-
-class Refusal(Exception):
-    """The converter cannot follow this model. The `message` names the cause and a way out.
-
-    Each refusal is also a NotImplementedError, a ValueError or a TypeError.
-    """
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
+from ..._refusal import Refusal
 
 
 class Unsupported(Refusal, NotImplementedError):
