@@ -128,6 +128,7 @@ def _rows():
         rows[name] = row(name, 0, lambda _: (-1,))
         rows[f"{name}, over channels"] = row(name, 2, lambda _: (1,))
     rows["LayerNorm"] = row("LayerNorm", 0, channels)
+    rows["RMSNorm"] = row("RMSNorm", 0, channels)
     rows["GroupNorm"] = row("GroupNorm", 2, lambda shape: (8, shape[1]))
     rows["GroupNorm, channels last"] = channels_last(rows["GroupNorm"])
     for name, arguments in {

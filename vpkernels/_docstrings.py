@@ -13,7 +13,8 @@ _OURS = {
     "x": "A tensor, which is certain, or Moments.",
     "a": "A tensor or Moments.",
     "b": "A tensor or Moments.",
-    "rho": "The allowance for correlation, in [0, 1]: 0 takes the inputs as independent.",
+    "rho": "The allowance for correlation, in [0, 1]: 0 takes the inputs as independent. "
+    "A layer's default is None, which refuses inputs that share their noise until it is fitted.",
     "approx": '"exact", "probit" or a `Probit` (sigmoid and tanh only), "taylor" or "cubature".',
     "dropout": "The share of the input that is dropped first.",
     "activation": '"relu", "sigmoid" or "tanh", applied last.',

@@ -33,6 +33,7 @@ ARGUMENTS = {
     "BatchNorm": (4,),
     "InstanceNorm": (4,),
     "LayerNorm": ((6, 5),),
+    "RMSNorm": ((6, 5),),
     "GroupNorm": (2, 4),
     "Softmax": (1,),
     "LogSoftmax": (1,),
@@ -226,7 +227,7 @@ def test_packed_moments_unpack_like_tensors():
 
 
 def test_a_trained_lstm_against_mc_dropout():
-    layer = vp.nn.LSTM(8, 32, input_dropout=0.1, recurrent_dropout=0.1, tied=False)
+    layer = vp.nn.LSTM(8, 32, input_dropout=0.1, recurrent_dropout=0.1, tied=False, rho=0)
     optimiser, x = torch.optim.Adam(layer.parameters(), 0.01), torch.randn(6, 16, 8)
     for _ in range(40):
         optimiser.zero_grad()

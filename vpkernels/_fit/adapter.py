@@ -12,8 +12,8 @@ from .._compat import before_compiling
 from .._convert import Converted, as_call
 from .._methods import is_float_tensor, method_entry
 from .._moments import Moments, zero_var
-from .._reference import Inputs, ModelCopy, check_modules, cloned, deep_copy
-from .._rules import Observer, PointSet, Request, map_leaves, moments_in
+from .._reference import Inputs, ModelCopy, PlanCache, check_modules, cloned, deep_copy
+from .._rules import Observer, Options, PointSet, Request, map_leaves, moments_in
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
 
 
@@ -89,16 +89,12 @@ class ModelAdapter:
         )
 
     def store(self, fit: Fit, default: float | None = None) -> None:
-        """Sites that `fit` leaves out keep their ρ, unless `default` is given."""
+        """It states every ρ. Sites that `fit` leaves out keep theirs, or get the `default`."""
         if self.engine is not None:
             return self.engine.table.adopt(*fit, default)
         for path, layer in self.layers.items():
-            if (rho := fit.rhos.get(path, default)) is None:
-                continue
-            if isinstance(layer.rho, nn.Parameter):
-                layer.rho.detach().fill_(rho)
-            else:
-                layer.rho = rho
+            otherwise = layer.rho.item() if default is None else default
+            layer.take_fitted_rho(fit.rhos.get(path, otherwise))
         _hand_out(self.model, fit.terms)
 
     def _request(self, fit: Fit | None, observer: Observer | None = None) -> Request:
@@ -172,9 +168,15 @@ class ModelAdapter:
 
     def left_out(self, args: tuple, kwargs: dict[str, Any]) -> list[str]:
         """The noise of the model's train() that it does not propagate."""
-        if self.engine is None:
-            return []
-        return list(self.engine.estimator.plans.plan_for((args, kwargs)).remarks.left_out)
+        if self.engine is not None:
+            return list(self.engine.estimator.plans.plan_for((args, kwargs)).remarks.left_out)
+        remarks = PlanCache(self.model, Options()).plan_for((args, kwargs)).remarks
+        drawing = {path: self.model.get_submodule(path) for path in remarks.drawing}
+        return [
+            f"{path or 'top level'} (torch's noise in {type(module).__name__})"
+            for path, module in drawing.items()
+            if not isinstance(module, Switchable)
+        ]
 
 
 def layer_moments(

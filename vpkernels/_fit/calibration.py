@@ -4,8 +4,8 @@ import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from .. import scores
 from .._accuracy import Agreement, Target, worst
 from .._methods import method_entry
 from .._moments import Moments, widen
-from .._rules import NeedsCalibration, check_samples, moments_in
+from .._rules import NeedsCalibration, Refusal, check_samples, moments_in
 from ..functional._checks import non_negative
 from .adapter import Fit, ModelAdapter
 from .examples import (
@@ -41,6 +41,11 @@ _CANDIDATES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 0.01, 0.02, *[i / 20 for i
 _MOST_CLASSES_INTEGRATED = 32  # the closed-form softmax is cheaper, but biased at large variances
 MOST_BATCHES = {"site": 8, "channel": 64}
 _POINT_BATCHES = 256
+_CLOSE, _FAR = 0.1, 0.3  # errors: one that needs no costlier fit, and one that no layers may keep
+
+
+class TooFar(Refusal, ValueError):
+    """No calibration brings a model of layers close to its MC dropout."""
 
 
 def _log_likelihood(output: Moments, target: Any, noise_var: float | None) -> float:
@@ -109,43 +114,79 @@ def _measured(adapter: ModelAdapter, fit: Fit, held: list[Example]) -> Agreement
     return worst([list(itertools.chain(*parts)) for parts in by_output])
 
 
+class _Fitted(NamedTuple):
+    """A new calibration, and how it does on the held-out rows."""
+
+    changes: Fit  # the part that is to be stored
+    errors: Agreement | None
+
+    def error(self) -> float:
+        return math.inf if self.errors is None else self.errors.error()
+
+
 def fit_and_store(
     adapter: ModelAdapter,
     examples: list[Example],
-    per: str,
+    kinds: Sequence[str],
     budget: Budget,
     progress: bool,
     seed: int | None,
     aim: float | None = None,
 ) -> CalibrationReport:
-    """The new calibration replaces the present one only if it is better on held-out rows.
+    """Fits these kinds of calibration in turn, until one is close, and stores the best.
 
     A fit per channel gives up early if an error of `aim` is hopeless.
     """
-    (kept, held), present = split(examples), adapter.fit()
+    (kept, held), present, fits = split(examples), adapter.fit(), []
     if not any(from_every_rank(any(e.counted(y).var.numel() for e in held for y in e.sampled))):
         kept = held = examples  # a single value cannot be shared out
-    if per == "site":
-        fit = fit_sites(adapter, kept, progress)
-    else:
-        fit = fit_channels(adapter, kept, held, budget, progress, seed, aim)
-    used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
-    whole = Fit({**present.rhos, **fit.rhos}, fit.terms)
-    return _stored_if_better(adapter, whole, Fit(used, fit.terms, present.points), held, budget)
+    for per in kinds:
+        if per == "site":
+            fit = fit_sites(adapter, kept[: MOST_BATCHES[per]] if kinds[1:] else kept, progress)
+        else:
+            fit = fit_channels(adapter, kept, held, budget, progress, seed, aim)
+        used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
+        errors = _measured(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), held)
+        fits.append(_Fitted(Fit(used, fit.terms, present.points), errors))
+        if fits[-1].error() <= _CLOSE:
+            break
+    return _stored_if_better(adapter, min(fits, key=_Fitted.error), held, budget)
 
 
 def _stored_if_better(
-    adapter: ModelAdapter, whole: Fit, changes: Fit, held: list[Example], budget: Budget
+    adapter: ModelAdapter, fitted: _Fitted, held: list[Example], budget: Budget
 ) -> CalibrationReport:
-    """`whole` is the new calibration, and `changes` the part of it that is to be stored."""
-    before, after = _measured(adapter, adapter.fit(), held), _measured(adapter, whole, held)
+    """The new calibration replaces the present one only if it is better on held-out rows."""
+    before, after = _measured(adapter, adapter.fit(), held), fitted.errors
     if after is None or after.error() == math.inf:
         raise NotFinite("the model's variances are not finite on these batches")
     notes = tuple(dict.fromkeys(budget.notes))
+    report = CalibrationReport(before, after, True, notes)
     if before is not None and after.error() > before.error():
-        return CalibrationReport(before, before, False, notes)
-    adapter.store(changes)
-    return CalibrationReport(before, after, True, notes)
+        report = CalibrationReport(before, before, False, notes)
+    if adapter.engine is None and report.after.error() > _FAR:  # layers have no spot check
+        raise TooFar(
+            f"even when they are calibrated these layers have an error of "
+            f"{report.after.error():.2f}, where {_FAR} is the limit, so the model is as it was. "
+            "Use vp.auto(model, batches), which finds a method that is close"
+        )
+    if report.is_stored or adapter.engine is None:
+        adapter.store(fitted.changes if report.is_stored else adapter.fit())
+    return report
+
+
+def _warn_of_other_noise(adapter: ModelAdapter, examples: list[Example]) -> tuple[str, ...]:
+    """Returns the warning too, for the report. A converted model gives its own."""
+    if adapter.engine is not None or not examples:
+        return ()
+    if not (left_out := adapter.left_out(*examples[0].inputs)):
+        return ()
+    note = (
+        f"The layers do not propagate the noise of {', '.join(left_out)}. Put the vp.nn twin in "
+        "its place, or use vp.convert(model)."
+    )
+    warnings.warn(note, stacklevel=3)
+    return (note,)
 
 
 def _fit_points(
@@ -163,7 +204,8 @@ def _fit_points(
         fitter = PointFitter(adapter, survey, kept, seed)
         points = fitter.fit(adapter.engine.options.samples, budget, progress)
     fit = present._replace(points=next(filter(None, from_every_rank(points))))
-    return _stored_if_better(adapter, fit, fit._replace(rhos={}), held, budget)
+    fitted = _Fitted(fit._replace(rhos={}), _measured(adapter, fit, held))
+    return _stored_if_better(adapter, fitted, held, budget)
 
 
 def _fit_to_labels(
@@ -175,6 +217,8 @@ def _fit_to_labels(
     before = _measured(adapter, adapter.fit(), held)
     if rho is not None:
         adapter.store(Fit({}, {}), default=rho)
+    elif adapter.engine is None:
+        adapter.store(adapter.fit())
     after = _measured(adapter, adapter.fit(), held)
     assert after is not None
     note = "ρ was chosen by the labels' likelihood, and not to bring these errors down."
@@ -185,7 +229,7 @@ def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    per: Literal["site", "channel"] = "site",
+    per: Literal["site", "channel"] | None = None,
     objective: Literal["monte_carlo", "likelihood"] = "monte_carlo",
     class_dim: int | None = None,
     unpack: Callable[[Any], Any] | None = None,
@@ -200,7 +244,8 @@ def calibrate(
 
     It returns a report of the error on held-out rows, before and after. The model changes only at
     the very end, and only for the better. Under torch.distributed every rank must call this, and
-    all get the same result.
+    all get the same result. For layers it states every ρ, and it raises `vp.Refusal` if their error
+    is still beyond 0.3.
 
     Args:
         model: The result of `convert` with the forward method or with `method="points"`, or a
@@ -209,7 +254,8 @@ def calibrate(
             arguments. Every step of the fit runs one of them with gradients.
         per: "site" fits one ρ for each affine map. "channel" fits gains, coherent directions and a
             readout, which is several times as accurate and takes attention. It wants a few
-            hundred rows or more, and holds a fifth of them out to stop on.
+            hundred rows or more, and holds a fifth of them out to stop on. By default a converted
+            model is fitted per site. So are layers, and then per channel unless that is within 0.1.
         objective: "monte_carlo" needs no labels. "likelihood" picks the one ρ under which the
             targets are most likely: class indices, or regression targets.
         class_dim: The class axis, if the model gives logits. Then what `classify` returns is
@@ -229,7 +275,7 @@ def calibrate(
     adapter = ModelAdapter(model, target)
     if objective not in ("monte_carlo", "likelihood"):
         raise ValueError(f'objective must be "monte_carlo" or "likelihood", got {objective!r}')
-    if per not in MOST_BATCHES:
+    if per is not None and per not in MOST_BATCHES:
         raise ValueError(f'per must be "site" or "channel", got {per!r}')
     if per == "channel" and objective == "likelihood":
         raise ValueError('objective="likelihood" chooses one ρ, so it cannot be per="channel"')
@@ -242,33 +288,38 @@ def calibrate(
         )
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, got {seconds!r}")
-    samples = 100 if samples is None and per == "site" and not has_points else samples
+    kinds = [per or "site"]
+    if per is None and adapter.engine is None and objective == "monte_carlo":
+        kinds.append("channel")
+    samples = 100 if samples is None and kinds == ["site"] and not has_points else samples
     if samples is not None:
         check_samples(samples)
     if noise_var is not None:
         noise_var = non_negative(float(noise_var), "noise_var")
-    usual = _POINT_BATCHES if has_points else MOST_BATCHES[per]
+    usual = _POINT_BATCHES if has_points else MOST_BATCHES[kinds[-1]]
     most = usual if max_batches == "auto" else max_batches
     with torch.inference_mode(False), torch.enable_grad():
         examples = read_examples(batches, unpack, most, progress, seed)
+        notes = _warn_of_other_noise(adapter, examples)
         if objective == "likelihood":
             report = _fit_to_labels(adapter, examples, noise_var, seed)
         else:
             # So that a model which will be refused is not sampled first.
             survey = surveyed(adapter, examples) if has_points else None
             if survey is None:
-                try_once(adapter, examples, per)
+                try_once(adapter, examples, kinds[-1])
             reference = ReferenceSampler(adapter.model, seed, target)
             each = reference.nominal_seconds(examples[0].inputs) if examples else 1e-4
             budget = Budget(seconds, each)
             examples = sampled(reference, examples, samples, budget.share(1 / 4), progress)
             require_noise(examples)
             if survey is None:
-                report = fit_and_store(adapter, examples, per, budget.share(0.6), progress, seed)
+                report = fit_and_store(adapter, examples, kinds, budget.share(0.6), progress, seed)
             else:
                 report = _fit_points(adapter, survey, examples, budget.share(0.75), progress, seed)
             if budget.notes:
                 warnings.warn(f"calibrate was cut short. {budget.notes[0]}", stacklevel=2)
+    report = report._replace(notes=report.notes + notes)
     if progress:
         print(report, file=sys.stderr)
     return report

@@ -92,7 +92,7 @@ class Report:
                 f"{self.sampling_seconds * 1e3:.3g} ms {self.sampling_way}, and 100 take "
                 f"{self.seconds_per_sample * 1e5:.3g} ms. {self._race()}",
                 f"Noise: {', '.join(self.sources[:8]) or 'none'}{more}.",
-                *[f"Left out: {', '.join(self.left_out)}."] * bool(self.left_out),
+                *([f"Left out: {', '.join(self.left_out)}."] if self.left_out else []),
                 "",
                 *table,
                 "",

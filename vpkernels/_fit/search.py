@@ -176,7 +176,7 @@ class Search:
         most = min(max(int(budget.passes / _SITE_PASSES), 1), MOST_BATCHES["site"] // 2)
         examples = self._examples_to_fit()[: most if per == "site" else None]
         with torch.enable_grad():
-            fit_and_store(adapter, examples, per, budget, self.progress, seed, self.tolerance)
+            fit_and_store(adapter, examples, [per], budget, self.progress, seed, self.tolerance)
         return model
 
     # Sigma points

@@ -1,6 +1,10 @@
-"""Drop-in layers: the constructors of their torch.nn twins, plus keyword-only options."""
+"""Drop-in layers: the constructors of their torch.nn twins, plus keyword-only options.
+
+Attention has no layer. Use torch's, and run the model through `vp.auto`.
+"""
 
 from .._docstrings import document_layers as _document
+from ..functional._torch_calls import NO_ATTENTION as _NO_ATTENTION
 from ._affine import (
     Conv1d,
     Conv2d,
@@ -57,6 +61,7 @@ from ._twins import (
     PReLU,
     ReLU,
     ReLU6,
+    RMSNorm,
     Sigmoid,
     SiLU,
     Softmax,
@@ -120,6 +125,7 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "PReLU",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "RegressionELBO",
@@ -132,3 +138,8 @@ __all__ = [
 ]
 
 _document(globals())
+
+
+def __getattr__(name: str) -> object:
+    advice = f". {_NO_ATTENTION}" if "Attention" in name or "Transformer" in name else ""
+    raise AttributeError(f"vp.nn has no {name}{advice}")

@@ -26,7 +26,7 @@ class Linear(Switchable, HasRho, nn.Linear):
     def __init__(
         self,
         *args: Any,
-        rho: Rho = 0.0,
+        rho: Rho | None = None,
         dropout: float | None = None,
         activation: str | None = None,
         approx: Approx = "exact",
@@ -47,6 +47,7 @@ class Linear(Switchable, HasRho, nn.Linear):
         if dropout is None and not noise and not isinstance(x, Moments):
             out = F.linear(x, self.weight, self.bias)
             return out if self.activation is None else _PLAIN_ACTIVATIONS[self.activation](out)
+        self._admit(x)
         if self._terms:
             x = vf.dropout(x, dropout or 0.0)
             y = self._corrected(Step(vf.linear(x, self.weight, self.bias, **noise), -1, x))
@@ -71,13 +72,14 @@ class Linear(Switchable, HasRho, nn.Linear):
 class WithRho(HasRho):
     """Adds the keyword `rho` to the constructor of a torch layer."""
 
-    def __init__(self, *args: Any, rho: Rho = 0.0, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, rho: Rho | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._set_rho(rho)
 
 
 class _Convolution(WithRho):
     def _convolve(self: Any, name: str, x: Value, options: dict[str, Any], **noise: Any) -> Moments:
+        self._admit(x)
         name, rho = f"{name}{len(self.kernel_size)}d", 0.0 if self._terms else self.rho
         options |= {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
         y = getattr(vf, name)(x, self.weight, self.bias, rho=rho, **options, **noise)

@@ -19,7 +19,11 @@ from ._stack import plain_update
 
 class RecurrentOptions(Switchable, HasRho):
     def _set_options(
-        self, rho: Rho, input_dropout: float | None, recurrent_dropout: float | None, approx: Approx
+        self,
+        rho: Rho | None,
+        input_dropout: float | None,
+        recurrent_dropout: float | None,
+        approx: Approx,
     ) -> None:
         activation_for(None, approx)
         self._set_rho(rho)
@@ -41,7 +45,7 @@ class _Cell(RecurrentOptions):
     def __init__(
         self,
         *args: Any,
-        rho: Rho = 0.0,
+        rho: Rho | None = None,
         input_dropout: float | None = None,
         recurrent_dropout: float | None = None,
         approx: Approx = "exact",
@@ -51,6 +55,7 @@ class _Cell(RecurrentOptions):
         self._set_options(rho, input_dropout, recurrent_dropout, approx)
 
     def _on_moments(self: Any, step: Any, x: Value, state: Any, noisy: bool) -> Any:
+        self._admit(x, state[0] if isinstance(state, tuple | list) else state)
         return step(
             x,
             state,

@@ -24,6 +24,8 @@ class GaussianWeights(Switchable):
     weight: Any
     bias: Any
     _weights_are_drawn = False  # set on private copies, whose `weight` stands for one draw
+    _refuses_shared_noise = False  # training defines such a model by its propagation
+    init_var = 1e-4  # for released pickles
 
     def take_weights_as_drawn(self) -> None:
         """For the converter's private copies: the layer then adds no noise of its own."""
@@ -39,10 +41,17 @@ class GaussianWeights(Switchable):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.prior_mean, self.prior_var = prior_mean, _positive(prior_var, "prior_var")
-        start = math.log(_positive(init_var, "init_var"))
+        self.init_var = _positive(init_var, "init_var")
+        start = math.log(init_var)
         for name, mean in (("weight_log_var", self.weight), ("bias_log_var", self.bias)):
             log_var = None if mean is None else nn.Parameter(torch.full_like(mean, start))
             self.register_parameter(name, log_var)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        for name in ("weight_log_var", "bias_log_var"):
+            if (log_var := self._parameters.get(name)) is not None:
+                nn.init.constant_(log_var, math.log(self.init_var))
 
     @property
     def weight_var(self: Any) -> Tensor:
@@ -101,9 +110,15 @@ class _ELBO(nn.Module):
 class RegressionELBO(_ELBO):
     """Gaussian observation noise. Give `parameters()` to the optimiser to learn its variance."""
 
+    _first_noise_var = 1.0  # for released pickles
+
     def __init__(self, dataset_size: int, *, noise_var: float = 1.0) -> None:
         super().__init__(dataset_size)
-        self.noise_log_var = nn.Parameter(torch.tensor(math.log(_positive(noise_var, "noise_var"))))
+        self._first_noise_var = _positive(noise_var, "noise_var")
+        self.noise_log_var = nn.Parameter(torch.tensor(math.log(noise_var)))
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.noise_log_var, math.log(self._first_noise_var))
 
     @property
     def noise_var(self) -> Tensor:

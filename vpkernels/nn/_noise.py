@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional as vf
-from .._moments import Moments
+from .._moments import Moments, shared
 from ..functional._checks import Value, fraction, non_negative
 from ..functional._noise import SELU_FLOOR, alpha_dropout_gain
 from ._base import Switchable
@@ -28,7 +28,8 @@ class _Dropout(Switchable):
 
     def forward(self, input: Value) -> Any:
         if self._propagates:
-            return vf.dropout(input, self.p)
+            result = vf.dropout(input, self.p)
+            return result if isinstance(self, nn.Dropout) else shared(result)  # by a whole channel
         return sample_on(input, super().forward)
 
 
@@ -107,7 +108,7 @@ class Embedding(Switchable, nn.Embedding):
     def forward(self, input: Tensor) -> Any:
         vectors = super().forward(input)
         if self.dropout is not None and self._propagates:
-            return vf.dropout(vectors, self.dropout)
+            return shared(vf.dropout(vectors, self.dropout))
         if self.dropout and self.training:
             return vectors * F.embedding(
                 input, F.dropout(torch.ones_like(self.weight[:, :1]), self.dropout)

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import _options
 from .._backends.reference.affine import Rho
-from .._moments import Moments
+from .._moments import Moments, shared
 from .._options import Approx
 from ..functional._channels import Step
 from ..functional._recurrent import lstm_state, rearranged
@@ -70,7 +70,7 @@ class Recurrent(RecurrentOptions):
     def __init__(
         self,
         *args: Any,
-        rho: Rho = 0.0,
+        rho: Rho | None = None,
         input_dropout: float | None = None,
         recurrent_dropout: float | None = None,
         tied: bool = True,
@@ -100,6 +100,7 @@ class Recurrent(RecurrentOptions):
         nn.RNNBase.flatten_parameters(self)  # type: ignore[arg-type]
 
     def reset_parameters(self) -> None:
+        super().reset_parameters()
         for weight in self._flat_weights:
             nn.init.uniform_(weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
@@ -122,9 +123,13 @@ class Recurrent(RecurrentOptions):
     def _run(self, x: Packed) -> Result:
         stack = self.as_stack(noisy=self.training or self._propagation_on)
         is_source = self._propagates and (self._has_own_dropout or self._dropout_given)
-        if is_source or any(isinstance(value, Moments) for value in (x.data, x.h, x.c)):
+        is_uncertain = any(isinstance(value, Moments) for value in (x.data, x.h, x.c))
+        if is_source or is_uncertain:
+            has_masks = stack.input_dropout or stack.recurrent_dropout
+            has_noise = has_masks or (stack.dropout and self.num_layers > 1)
+            self._admit(feeds_back=bool(is_uncertain or has_noise))
             rho = 0.0 if self._terms else self.rho
-            out, h, c = propagate_stack(stack, x, lambda _: rho, self.approx)
+            out, h, c = map(shared, propagate_stack(stack, x, lambda _: rho, self.approx))
             return self._corrected(Step(out, -1)), self._corrected(Step(h, -1), "h"), c
         if stack.input_dropout or stack.recurrent_dropout:
             return sample_stack(stack, x)

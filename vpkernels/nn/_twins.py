@@ -54,6 +54,7 @@ class _Averaging(WithRho, _Twin):
         return {"rho": self.rho}
 
     def forward(self, input: Value) -> Any:
+        self._admit(input)
         y = super().forward(input)
         return self._corrected(Step(y)) if isinstance(y, Moments) else y
 
@@ -61,7 +62,7 @@ class _Averaging(WithRho, _Twin):
 class _Norm(HasTerms, _Twin):
     def forward(self, input: Value) -> Any:
         y = super().forward(input)
-        axis = -1 if isinstance(self, nn.LayerNorm) else 1 - len(y.shape)
+        axis = -1 if isinstance(self, nn.LayerNorm | nn.RMSNorm) else 1 - len(y.shape)
         return self._corrected(Step(y, axis)) if isinstance(y, Moments) else y
 
 
@@ -275,6 +276,10 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 class LayerNorm(
     _Norm, nn.LayerNorm, function=vf.layer_norm, arguments="normalized_shape weight bias eps"
 ):
+    pass
+
+
+class RMSNorm(_Norm, nn.RMSNorm, function=vf.rms_norm, arguments="normalized_shape weight eps"):
     pass
 
 

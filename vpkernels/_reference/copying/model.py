@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..._compat import before_compiling
 from ..._rules import Scope, UnsupportedObject, describe
-from ...nn._base import propagate
+from ...nn._base import HasRho, propagate
 from .objects import deep_copy
 
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
@@ -107,6 +107,8 @@ class ModelCopy:
                 )
             _unwrap_in_place(twin)
             twin.training = False
+            if isinstance(twin, HasRho):
+                twin.allow_shared_noise()
         propagate(self.root, False)
         self._unwrap_compiled_functions(net, replace)
 
