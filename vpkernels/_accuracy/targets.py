@@ -1,7 +1,7 @@
 """What a call returns, in the form in which it is judged: always as a list of Moments."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._methods import Classification, LogitsPicker, RunRequest, classify, is_float_tensor, scored
 from .._moments import Moments, widen
-from .._reference import Inputs, Plan
+from .._reference import Inputs, Plan, real_positions
 from .._rules import Request, Wanted, leaves, moments_in
 from ..functional._logits import entropies
 from .measure import column_axis
@@ -42,6 +42,18 @@ def _projected(y: Tensor, batch_dim: int) -> Tensor:
     rows = widen(y).movedim(batch_dim, 0) if y.dim() > 1 else widen(y).reshape(-1)
     rows = rows.reshape(len(rows), -1)
     return rows @ _directions(rows.shape[1], rows)
+
+
+def _masked(y: Moments, is_real: Tensor, channels: int | None) -> Moments:
+    """With the padding as a logit of −∞ that never moves, which the measure of error leaves out."""
+    if y.dim() == 3:
+        is_real = is_real.unsqueeze(channels or -1)
+    elif y.dim() != 2 or channels:
+        return y
+    if any(own not in (1, size) for own, size in zip(is_real.shape, y.shape, strict=True)):
+        return y
+    is_real = is_real.to(y.device)
+    return Moments(torch.where(is_real, y.mean, -torch.inf), torch.where(is_real, y.var, 0))
 
 
 class View(enum.Enum):
@@ -111,9 +123,22 @@ class Target(NamedTuple):
         """Class scores share one floor, and are not judged by column."""
         if self.view is View.SCORES:
             return [None] * len(outputs)
-        are_known = self.view is View.MOMENTS and len(plan.channel_axes) == len(outputs)
-        channels = plan.channel_axes if are_known else [None] * len(outputs)
-        return [column_axis(y.mean, axis) for y, axis in zip(outputs, channels, strict=True)]
+        pairs = zip(outputs, self._channel_axes(plan, len(outputs)), strict=True)
+        return [column_axis(y.mean, axis) for y, axis in pairs]
+
+    def _channel_axes(self, plan: Plan, count: int) -> Sequence[int | None]:
+        are_known = self.view is View.MOMENTS and len(plan.channel_axes) == count
+        return plan.channel_axes if are_known else [None] * count
+
+    def without_padding(self, plan: Plan, inputs: Inputs, outputs: list[Moments]) -> list[Moments]:
+        """Sampled moments in which the positions that are padding count for nothing."""
+        is_real = real_positions(inputs, plan.mask_position)
+        if is_real is None or self.view is View.COVARIANCE:
+            return outputs
+        axes = self._channel_axes(plan, len(outputs))
+        if self.is_classifier:
+            axes = [self.class_dim or -1]
+        return [_masked(y, is_real, axis) for y, axis in zip(outputs, axes, strict=True)]
 
 
 MOMENTS: Target = Target()

@@ -23,7 +23,12 @@ class CallToCheck:
         self.engine, self.target, self.inputs = engine, target, inputs
 
     def estimate(self, options: Options) -> list[Moments]:
-        return self.target.estimate(self.engine.run, self.inputs, self.engine.request(options))
+        request = self.engine.request(options)
+        return self._counted(self.target.estimate(self.engine.run, self.inputs, request))
+
+    def _counted(self, outputs: list[Moments]) -> list[Moments]:
+        plan = self.engine.estimator.plans.plan_for(self.inputs)
+        return self.target.without_padding(plan, self.inputs, outputs)
 
     def column_axes(self, outputs: list[Moments]) -> list[int | None]:
         return self.target.column_axes(self.engine.estimator.plans.plan_for(self.inputs), outputs)
@@ -40,7 +45,7 @@ class CallToCheck:
 
     def two_draws(self, seed: int) -> list[Moments]:
         then, judged = self.target.sampled(self.engine.options.batch_dim)
-        return judged(self._drawn(2, seed, then, by_the_loop=False), 2)
+        return self._counted(judged(self._drawn(2, seed, then, by_the_loop=False), 2))
 
     def halves(self, seed: int, by_the_loop: bool) -> Iterator[list[Halves]]:
         """All draws so far become one half, and as many new ones the other."""
@@ -48,7 +53,7 @@ class CallToCheck:
         first = self._drawn(count := _FIRST_HALF, seeds.key(), then, by_the_loop)
         while True:
             second = self._drawn(count, seeds.key(), then, by_the_loop)
-            both = judged(first, count), judged(second, count)
+            both = [self._counted(judged(half, count)) for half in (first, second)]
             triples = zip(*both, self.column_axes(both[0]), strict=True)
             yield [Halves((a, b), (count, count), axis) for a, b, axis in triples]
             pairs = zip(first, second, strict=True)

@@ -117,8 +117,9 @@ def compare(
         raise ValueError(
             "the model's outputs have other shapes in training, so they cannot be compared"
         )
-    axes = MOMENTS.column_axes(reference.estimator.plans.plan_for(call), outputs)
-    triples = zip(moments_in(first), moments_in(second), axes, strict=True)
+    plan = reference.estimator.plans.plan_for(call)
+    both = [MOMENTS.without_padding(plan, call, moments_in(half)) for half in (first, second)]
+    triples = zip(*both, MOMENTS.column_axes(plan, outputs), strict=True)
     at_outputs = [Halves((a, b), counts, axis) for a, b, axis in triples]
     at_modules = {
         p: Halves((y, second_modules[p]), counts)

@@ -55,6 +55,8 @@ class SamplingTrial:
         request, by_example = self.model.engine.request(options), []
         for example in examples:
             outputs = self.target.estimate(self.model.engine.run, example.inputs, request)
+            plan = self.model.engine.estimator.plans.plan_for(example.inputs)
+            outputs = self.target.without_padding(plan, example.inputs, outputs)
             by_example.append([example.counted(y) for y in outputs])
         return [_joined(parts) for parts in zip(*by_example, strict=True)]
 

@@ -78,12 +78,13 @@ class ReferenceSampler:
         """For each output that is judged, the moments of two halves of the samples."""
         then, judged = self.target.sampled(self.estimator.options.batch_dim)
         counts = samples - samples // 2, samples // 2
-        both = []
+        both, plan = [], self.estimator.plans.plan_for(inputs)
         for count in counts:
             output = self.moments(inputs, count, None, is_stratified, then)[0]
             # Stratified samples have a mean about as close as that of three times as many.
-            both.append(judged(moments_in(output), count * (3 if is_stratified else 1)))
-        axes = self.target.column_axes(self.estimator.plans.plan_for(inputs), both[0])
+            half = judged(moments_in(output), count * (3 if is_stratified else 1))
+            both.append(self.target.without_padding(plan, inputs, half))
+        axes = self.target.column_axes(plan, both[0])
         return [Halves((a, b), counts, axis) for a, b, axis in zip(*both, axes, strict=True)]
 
     @torch.no_grad()

@@ -17,14 +17,16 @@ from .copying.objects import cloned, deep_copy, is_flat, reachable
 from .copying.snapshot import Snapshot
 from .loop import Inputs, Recipe, Reference, drawn
 from .noise.cache import NEEDS_A_CALL, PlanCache, all_tensors_in, form_of, tensors_in
-from .noise.channels import ChannelTracker
+from .noise.channels import SQUEEZED, ChannelTracker
 from .noise.plan import NOTHING_IS_RANDOM, Plan
 from .noise.recorded import check_recorded_parts
 from .noise.selection import muted_paths
+from .padding import real_positions
 
 __all__ = [
     "NEEDS_A_CALL",
     "NOTHING_IS_RANDOM",
+    "SQUEEZED",
     "ChannelTracker",
     "Inputs",
     "ModelCopy",
@@ -48,6 +50,7 @@ __all__ = [
     "module_and_entry",
     "muted_paths",
     "reachable",
+    "real_positions",
     "tensors_in",
     "with_own_scripts",
 ]

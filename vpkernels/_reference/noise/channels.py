@@ -9,17 +9,22 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._compat import has_storage, is_alias
 from ..._rules import leaves
 
+SQUEEZED = 0  # in place of an axis: the layer had one channel, which now has no axis
 _CHANNELS_LAST = {"linear", "embedding", "layer_norm", "rms_norm", "addmm", "matmul", "bmm"}
 
 
 def _followed(x: Tensor, axis: int, result: Tensor) -> int | None:
     """Where the channels of x are in the result of a call on it."""
-    if not (has_storage(x) and has_storage(result) and is_alias(x, result)):
-        return axis if result.dim() >= -axis and result.shape[axis] > 1 else None
-    for own in range(-1, -result.dim() - 1, -1):
-        if (result.shape[own], result.stride(own)) == (x.shape[axis], x.stride(axis)):
-            return own
-    return None
+    if axis == SQUEEZED:
+        return axis if result.shape == x.shape else None
+    size, axes = x.shape[axis], range(-1, -result.dim() - 1, -1)
+    if has_storage(x) and has_storage(result) and is_alias(x, result):
+        same = (a for a in axes if (result.shape[a], result.stride(a)) == (size, x.stride(axis)))
+        return next(same, SQUEEZED if size == 1 else None)
+    if result.dim() == x.dim():
+        return axis if result.shape[axis] > 1 or size == 1 else None
+    places = axis, axis + x.dim() - result.dim()  # as far from the end, or from the start
+    return next((a for a in places if a in axes[:-1] and result.shape[a] == size), None)
 
 
 def _is_dense(value: object) -> bool:
@@ -61,4 +66,4 @@ class ChannelTracker:
 
     def axis_of(self, x: Tensor) -> int:
         """A value that no layer has made is taken to be laid out as torch's layers expect."""
-        return self.axes.get(x, 1 - x.dim() if x.dim() > 3 else -1)
+        return self.axes.get(x) or (1 - x.dim() if x.dim() > 3 else -1)

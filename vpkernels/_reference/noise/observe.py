@@ -15,6 +15,7 @@ from ..._rules import (
 from ...nn._recurrent import adopt
 from ..copying.model import ModelCopy, is_scripted
 from ..loop import Inputs, Recipe
+from ..padding import mask_position
 from .plan import Effects, Limits, Plan, Remarks
 from .recorded import frozen_parts
 from .search import FlagSearch
@@ -118,6 +119,8 @@ class _Observation:
             ),
             gives_probabilities=self.evaluation.gives_probabilities,
             channel_axes=self.evaluation.channel_axes,
+            logits_layout=self.evaluation.logits_layout,
+            mask_position=mask_position(getattr(self.modules[""], self.options.entry)),
             takes_our_recurrent_layers=self._takes_our_recurrent_layers(),
             has_every_flag=search.current.recipe.flags == self.chosen,
         )

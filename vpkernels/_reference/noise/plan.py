@@ -54,6 +54,8 @@ class Plan(NamedTuple):
     effects: Effects = Effects()
     gives_probabilities: bool = False  # its last step, moves aside, is a softmax or a sigmoid
     channel_axes: tuple[int | None, ...] = ()  # of its floating-point outputs, from the end
+    logits_layout: tuple[int, int | None] = (0, None)  # their number of axes, and that axis
+    mask_position: int | None = None  # of `attention_mask` among its positional parameters
     takes_our_recurrent_layers: bool = False  # it does not ask for the class of torch's
     has_every_flag: bool = True  # False if a module is off whose flag may yet guard other noise
 

@@ -47,6 +47,7 @@ class Trace:
     uses_global_generators: bool = False
     gives_probabilities: bool = False
     channel_axes: tuple[int | None, ...] = ()  # of the floating-point outputs
+    logits_layout: tuple[int, int | None] = (0, None)
 
     def has_shapes_of(self, other: "Trace") -> bool:
         shapes = [[(y.shape, y.dtype) for y in trace.outputs] for trace in (self, other)]
@@ -162,6 +163,8 @@ class Tracer(Reference):
         means = [y.mean if isinstance(y, Moments) else y for y in tensors]
         floats = [y for y in means if y.is_floating_point()]
         record.channel_axes = tuple(map(self.channels.known_axis, floats))
+        if len(logits := logits_in(output)) == 1 and isinstance(logits[0], Tensor):
+            record.logits_layout = logits[0].dim(), self.channels.known_axis(logits[0])
         record.written = [self.originals[saved.tensor] for saved in self.guard.saved]
         record.writes_attributes = not self.start.is_current()
         record.changed_arguments = {n: s.has_grown() for n, s in before.items() if s.has_changed()}
