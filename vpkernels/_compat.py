@@ -101,8 +101,14 @@ def is_eager() -> bool:
         torch.compiler.is_compiling()
         or is_transformed()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+        or is_in_a_skipped_frame()
     )
+
+
+def is_in_a_skipped_frame() -> bool:
+    """Whether Dynamo has left the caller to Python, but compiles what that calls: this too."""
+    frames = torch._C._dynamo.eval_frame
+    return torch.compiler.is_compiling() or frames.get_eval_frame_callback() is not None
 
 
 def storageless(cls: type, like: Tensor) -> Tensor:

@@ -202,10 +202,13 @@ def test_a_compiled_model_notices_a_training_step():
 
 @pytest.mark.host_only
 def test_a_trace_after_a_warm_up_on_zeros_asks_for_evidence():
-    model, zeros = vp.convert(two_terms(0.9)), torch.zeros(32, 8)
+    model, zeros = vp.convert(net := two_terms(0.9)), torch.zeros(32, 8)
     model(zeros)
     with pytest.raises(RuntimeError, match=r"model\.check\(batches\)"):
         torch.export.export(model, (zeros,))
+    compiled = torch.compile(model, backend="aot_eager")  # which may fall back on eager calls
+    compiled(zeros)
+    assert_right(compiled, net, torch.randn(32, 8))
 
 
 def test_a_stored_verdict_holds_only_for_its_weights():

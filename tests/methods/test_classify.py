@@ -128,7 +128,7 @@ def test_a_softmax_over_positions_is_not_taken_for_one_over_classes():
     net, x = after(lambda y: y.mT.softmax(-1), nn.Linear(48, 4)), 0.3 * torch.randn(2, 4, 48)
     assert_near(convert(net)(x).std, sampled_logits(net, x).std(0), 0.15)
     with pytest.warns(UserWarning, match="as independent"):
-        convert(after(lambda y: y.mT, nn.Linear(48, 4))).classify(x)
+        convert(after(lambda y: y.mT, nn.Linear(48, 4))).classify(x, class_dim=-1)
 
 
 def test_the_forward_covariance_is_the_last_layers():

@@ -140,6 +140,7 @@ def traced_call(engine: "Engine", model: int, inputs: Inputs) -> Any:
 def _refresh(model: int) -> None:
     engines[model].refresh()
     engines[model].current_check()
+    watch_training(engines[model])
     mend_dynamo()
     # After a graph break the mode is entered from eager code. Compiling it as a frame of its own
     # would specialise it on each torch function in turn.

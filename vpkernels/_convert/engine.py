@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,8 @@ from .storage.state import OwnState, load_into_hollow_model, loaded_state
 
 _rebuilding = threading.RLock()
 _Result = TypeVar("_Result")
+ClassDim = int | Literal["auto"] | None
+"""The class axis. None is one logit without an axis, and "auto" leaves it to the model."""
 
 
 class Engine:
@@ -181,7 +183,24 @@ class Engine:
         call = CallToCheck(self, Target(View.COVARIANCE), inputs)
         return self._checked(call, compute, lambda _: call.estimate(self.check.running))
 
-    def classify(self, inputs: Inputs, class_dim: int | None) -> Classification:
+    def class_axis(self, inputs: Inputs, given: ClassDim) -> int | None:
+        """The one given, else the one that it was fitted with, else its last layer's channels."""
+        rank, channels = self.refresh().plans.plan_for(inputs).logits_layout
+        axis = self.options.class_dim if given == "auto" else given
+        if given == "auto" and axis is None:
+            is_plain = rank < 2 or (rank == 2 and channels is None)
+            if not (axis := -1 if is_plain else channels):
+                raise ValueError(
+                    f"the logits have {rank} axes, and the last layer does not show which holds "
+                    "the classes. Pass class_dim=, or class_dim=None if each value is one logit"
+                )
+        if axis is not None and not isinstance(axis, int):
+            raise TypeError(f'class_dim must be an integer, None or "auto", got {axis!r}')
+        # One name for each axis, so that a verdict on it is found again.
+        return axis + rank if axis is not None and rank > 1 and -rank <= axis < 0 else axis
+
+    def classify(self, inputs: Inputs, given: ClassDim) -> Classification:
+        class_dim = self.class_axis(inputs, given)
         inputs = deep_copy(inputs, cloned)  # for what is computed or checked only when it is read
         scores, logits = (Target(view, class_dim) for view in (View.SCORES, View.LOGITS))
 
@@ -227,6 +246,7 @@ class Engine:
         has_other_noise = bool(
             self.estimator.copy.gaussians or (not found.run and moments_in(inputs))
         )
+        has_other_noise |= self.options.noise == ()  # the user wants none, as in an ensemble
         for topic, text in found.warnings(request.options.method, has_other_noise).items():
             if topic not in self._warned:
                 self._warned.add(topic)

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .._accuracy import SpotCheck, Target, Verdict
-from .._compat import is_exporting, uncompiled
+from .._compat import is_exporting, is_in_a_skipped_frame, uncompiled
 from .._methods import Classification
+from .._reference import Inputs
 from .._rules import Options
 from ..nn._base import HasRho, Switchable
 from . import compiling
-from .batches import on_device_of, read_batches
+from .batches import BatchReader, on_device_of
 from .choice import Choice
-from .engine import Engine
+from .engine import ClassDim, Engine
 from .storage import state as storage
 from .storage.records import had_outputs
 from .storage.rho_table import RhoTable
@@ -76,6 +77,16 @@ class Converted(Switchable):
         return self.engine.report()
 
     @property
+    def config(self) -> Any:
+        """That of a Hugging Face model."""
+        return self.engine.net.config
+
+    @property
+    def device(self) -> torch.device:
+        """That of the model's first parameter."""
+        return next(self.engine.net.parameters(), torch.empty(0)).device
+
+    @property
     def checks(self) -> bool:
         """Whether calls run the spot check. Setting it to False keeps the present verdict."""
         return self.engine.options.check
@@ -100,9 +111,10 @@ class Converted(Switchable):
             unpack: Maps a batch of any other form to one of those.
             max_batches: The most that are read. None is all.
         """
-        target, has_evidence = Target.fitted_by(class_dim), False
-        for batch in read_batches(batches, unpack, max_batches, False, ""):
+        has_evidence = False
+        for batch in BatchReader(self, unpack).read(batches, max_batches, False, ""):
             inputs = on_device_of(self, batch.inputs)
+            target = Target.fitted_by(self.engine.class_axis(inputs, class_dim))
             self.engine.check_now(target, inputs)
             has_evidence |= self.engine.check.has_evidence_on(target, inputs)
         if not has_evidence:
@@ -126,16 +138,24 @@ class Converted(Switchable):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         engine, inputs = self.engine, (args, kwargs)
-        if not torch.compiler.is_compiling():
-            return engine.moments(*inputs) if self._propagation_on else engine.plain_output(inputs)
         if not self._propagation_on:
-            compiling.follow_the_model(engine, id(self))
-            return engine.plain(*args, **kwargs)
+            return self.without_noise(inputs)
+        if not torch.compiler.is_compiling():
+            if is_in_a_skipped_frame():  # as after a refusal while tracing: the checks must run
+                return uncompiled(Engine.moments)(engine, args, kwargs)
+            return engine.moments(*inputs)
         if (why_not := compiling.prepare(engine, id(self), inputs)) is None:
             return compiling.traced_call(engine, id(self), inputs)
         if is_exporting():
             raise RuntimeError(why_not)
         return uncompiled(Engine.moments)(engine, args, kwargs)
+
+    def without_noise(self, inputs: Inputs) -> Any:
+        """What the model returns in evaluation. It is for this package's own use."""
+        if not torch.compiler.is_compiling():
+            return self.engine.plain_output(inputs)
+        compiling.follow_the_model(self.engine, id(self))
+        return self.engine.plain(*inputs[0], **inputs[1])
 
     def covariance(self, *args: Any, **kwargs: Any) -> Any:
         """For each output, the (rows, K, K) covariance of each row's K flattened values.
@@ -144,11 +164,12 @@ class Converted(Switchable):
         """
         return self.engine.covariance((args, kwargs))
 
-    def classify(self, *args: Any, class_dim: int | None = -1, **kwargs: Any) -> Classification:
+    def classify(self, *args: Any, class_dim: ClassDim = "auto", **kwargs: Any) -> Classification:
         """Probabilities, entropy and mutual information, from one run of a model of logits.
 
         The other arguments are the model's. It must have one floating-point output, or one named
         `logits`. `class_dim` is their class axis: 1 for images, None for one logit without an axis.
+        By default it is the one that the model was fitted with, or else its last layer's channels.
         """
         if torch.compiler.is_compiling():
             return uncompiled(Engine.classify)(self.engine, (args, kwargs), class_dim)

@@ -20,20 +20,22 @@ if TYPE_CHECKING:
 class _Watched:
     """The inputs that a model was last traced on, and the steps that it has had since."""
 
-    example: Inputs
+    example: Inputs | None = None
     steps: int = 0
 
 
 _compiled: "weakref.WeakKeyDictionary[Engine, _Watched]" = weakref.WeakKeyDictionary()
 
 
-def watch_training(engine: "Engine", example: Inputs) -> None:
+def watch_training(engine: "Engine", example: Inputs | None = None) -> None:
     """From now on, steps that move this model's weights lead to checks on these inputs.
 
     If a check changes the method, the graph's guards see that, and it is traced again.
     """
     _register_hook()
-    _compiled[engine] = _Watched(deep_copy(example, cloned))
+    watched = _compiled.setdefault(engine, _Watched())
+    if example is not None:
+        watched.example, watched.steps = deep_copy(example, cloned), 0
 
 
 @functools.cache
@@ -49,5 +51,7 @@ def _after_a_step(optimiser: torch.optim.Optimizer, args: object, kwargs: object
         if stepped.isdisjoint(map(id, engine.check.fingerprint.tensors)):
             continue
         watched.steps, engine.has_been_trained = watched.steps + 1, True
-        if engine.options.check and engine.current_check().is_due_after_a_step(watched.steps):
+        if watched.example is None or not engine.options.check:
+            continue
+        if engine.current_check().is_due_after_a_step(watched.steps):
             engine.check_now(MOMENTS, watched.example)

@@ -8,7 +8,7 @@ from .automatic import auto
 from .calibration import calibrate
 from .comparison import compare
 from .examples import Example, read_examples
-from .ranks import alone
+from .ranks import alone, from_every_rank
 from .sampled_reference import monte_carlo
 from .timing import seconds_of
 
@@ -18,6 +18,7 @@ __all__ = [
     "auto",
     "calibrate",
     "compare",
+    "from_every_rank",
     "layer_moments",
     "monte_carlo",
     "read_examples",

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._accuracy import Target
-from .._convert import Converted, convert
+from .._convert import BatchReader, Converted, convert
 from .._methods import METHODS, method_entry
 from .candidates import Goal
 from .examples import read_examples
@@ -75,7 +75,7 @@ def auto(
     sampler = convert(net, method="sampling", seed=seed, **options)
     target = Target.fitted_by(class_dim)
     with torch.inference_mode(False), torch.no_grad(), alone():
-        examples = read_examples(batches, unpack, max_batches, progress, seed)
+        examples = read_examples(BatchReader(sampler, unpack), batches, max_batches, progress, seed)
         model = Search(
             sampler, examples, Goal(tolerance, target), seconds, progress, wall_clock
         ).choose(methods)

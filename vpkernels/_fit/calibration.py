@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import functional as vf
 from .. import scores
 from .._accuracy import Agreement, Target, worst
+from .._convert import BatchReader
 from .._methods import method_entry
 from .._moments import Moments, widen
 from .._rules import NeedsCalibration, Refusal, check_samples, moments_in
@@ -250,8 +251,9 @@ def calibrate(
     Args:
         model: The result of `convert` with the forward method or with `method="points"`, or a
             model of `vp.nn` layers. For points it fits those, and `per` is not used.
-        batches: Read once. Each is an input, an (input, target) pair or a dict of keyword
-            arguments. Every step of the fit runs one of them with gradients.
+        batches: Read once. Each is an input, a dict of keyword arguments, or a tuple of inputs that
+            a target may follow. If the model could take that target too, `unpack` must say which
+            it is. Every step of the fit runs one of them with gradients.
         per: "site" fits one ρ for each affine map. "channel" fits gains, coherent directions and a
             readout, which is several times as accurate and takes attention. It wants a few
             hundred rows or more, and holds a fifth of them out to stop on. By default a converted
@@ -259,7 +261,7 @@ def calibrate(
         objective: "monte_carlo" needs no labels. "likelihood" picks the one ρ under which the
             targets are most likely: class indices, or regression targets.
         class_dim: The class axis, if the model gives logits. Then what `classify` returns is
-            fitted and judged, in place of the logits' stds.
+            fitted and judged, in place of the logits' stds, and `classify` remembers the axis.
         unpack: Maps a batch of any other form to one of those above.
         noise_var: The variance of the observations, for regression targets.
         max_batches: The most that are read: by default 8 per site, 64 per channel and 256 for
@@ -299,7 +301,8 @@ def calibrate(
     usual = _POINT_BATCHES if has_points else MOST_BATCHES[kinds[-1]]
     most = usual if max_batches == "auto" else max_batches
     with torch.inference_mode(False), torch.enable_grad():
-        examples = read_examples(batches, unpack, most, progress, seed)
+        reader = BatchReader(adapter.model, unpack, needs_targets=objective == "likelihood")
+        examples = read_examples(reader, batches, most, progress, seed)
         notes = _warn_of_other_noise(adapter, examples)
         if objective == "likelihood":
             report = _fit_to_labels(adapter, examples, noise_var, seed)
@@ -319,6 +322,8 @@ def calibrate(
                 report = _fit_points(adapter, survey, examples, budget.share(0.75), progress, seed)
             if budget.notes:
                 warnings.warn(f"calibrate was cut short. {budget.notes[0]}", stacklevel=2)
+    if adapter.engine is not None and class_dim is not None:
+        adapter.engine.adjust(class_dim=class_dim)
     report = report._replace(notes=report.notes + notes)
     if progress:
         print(report, file=sys.stderr)

@@ -20,7 +20,7 @@ from .._accuracy import (
     variance_floor,
     without_masked,
 )
-from .._convert import bar, read_batches
+from .._convert import BatchReader, bar
 from .._moments import Moments, widen
 from .._reference import NOTHING_IS_RANDOM, Inputs
 from .._seeding import seeded
@@ -77,15 +77,15 @@ def require_noise(examples: Sequence[Example]) -> None:
 
 
 def read_examples(
+    reader: BatchReader,
     batches: Iterable[Any],
-    unpack: Callable[[Any], Any] | None,
     most: int | None,
     progress: bool,
     seed: int | None,
 ) -> list[Example]:
     """A loader that shuffles draws from the global generator, so the seed is set for it."""
     with seeded(None if isinstance(batches, Sequence) else seed, only_torch=True):
-        parsed = list(read_batches(batches, unpack, most, progress, "reading"))
+        parsed = list(reader.read(batches, most, progress, "reading"))
     require_data(len(parsed))
     return [Example(batch.inputs, target=batch.target) for batch in parsed]
 

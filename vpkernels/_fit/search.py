@@ -288,6 +288,7 @@ class Search:
         model, report = self.candidates.passed[best], Choice(tuple(lines.values()), *numbers, notes)
         may_sample = any(name.startswith("sampling") for name in lines)
         changes: Any = {"falls_back": may_sample, "check": self.options.check}
+        changes["class_dim"] = self.target.class_dim
         options = dataclasses.replace(model.engine.options, **changes)
         model.engine.take(OwnState(options, SpotCheck(options, self.tolerance), report))
         return model

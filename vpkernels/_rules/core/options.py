@@ -38,6 +38,7 @@ class Options:
     entry: str = "forward"  # the name of the model's method that is called
     check: bool = True
     falls_back: bool = False  # on sampling, since the user has named no method
+    class_dim: int | None = None  # that `calibrate` or `auto` was given, if any
 
     def __post_init__(self) -> None:
         activation_for(None, self.approx)
