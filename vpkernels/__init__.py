@@ -4,8 +4,10 @@ from . import _moved, functional, nn, scores  # noqa: F401
 from ._backends.precision import set_full_precision
 from ._conformal import Conformal, conformal
 from ._convert import convert
+from ._ensembles import classify, ensemble
 from ._fit import auto, calibrate, compare, layer_moments, monte_carlo
 from ._moments import Moments
+from ._onnx import to_onnx
 from ._ops.dispatch import available_backends, backend
 from ._options import Probit
 from ._pools import score_pool
@@ -14,7 +16,7 @@ from ._tuples import as_tuples
 from .nn._base import propagate
 from .nn._gaussian import kl_divergence
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Conformal",
@@ -26,9 +28,11 @@ __all__ = [
     "available_backends",
     "backend",
     "calibrate",
+    "classify",
     "compare",
     "conformal",
     "convert",
+    "ensemble",
     "functional",
     "kl_divergence",
     "layer_moments",
@@ -39,4 +43,5 @@ __all__ = [
     "score_pool",
     "scores",
     "set_full_precision",
+    "to_onnx",
 ]

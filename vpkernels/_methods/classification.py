@@ -37,6 +37,7 @@ class Classification:
         dim: int,
         restore: Callable[[Tensor], Tensor],
     ) -> None:
+        self.parts = logits, expectations, covariance, dim, restore  # for an ensemble to mix
         self._all, self._dim, self._covariance = expectations[0], dim, covariance
         self._is_unbatched = (
             len(restore(logits.mean).shape) < logits.mean.dim() and logits.shape[dim] > 1
@@ -51,20 +52,20 @@ class Classification:
         self.entropy, self.mutual_information = (s[0] if self._is_unbatched else s for s in scores)
 
     @functools.cached_property
-    def _for_logits(self) -> "Classification | None":
+    def for_logits(self) -> "Classification | None":
         """Another result, if the logits' own check has sent the model over to sampling."""
         return self.with_checked_logits() if self.with_checked_logits else None
 
     @functools.cached_property
     def logits(self) -> Moments:
-        other = self._for_logits
+        other = self.for_logits
         return self.judged_logits.rearrange(self._restore) if other is None else other.logits
 
     @functools.cached_property
     def covariance(self) -> Tensor:
         """The logits' covariance, as (*positions, K, K). It is computed when it is first read."""
-        if self._for_logits is not None:
-            return self._for_logits.covariance
+        if self.for_logits is not None:
+            return self.for_logits.covariance
         return self._covariance()[0] if self._is_unbatched else self._covariance()
 
     def log_likelihood(self, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scoring a pool of inputs by the results of a converted model.
+"""Scoring a pool of inputs by the results of any model with moments.
 
 Other packages use only the names below.
 """
