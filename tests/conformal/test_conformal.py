@@ -141,8 +141,11 @@ def test_several_outputs_by_name_with_missing_targets():
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        (torch.zeros(40), {}, r"\(40, 3\), and its target \(40,\).*broadcast"),
-        (torch.zeros(40, 3, dtype=torch.int64), {}, r"must have shape \(40,\)"),
+        (torch.zeros(40), {}, r"shape \(40,\).*must have shape \(40, 3\).*broadcast"),
+        (torch.zeros(40, 2, dtype=torch.int64), {}, r"must have shape \(40,\)"),
+        (torch.eye(3, dtype=torch.int64)[torch.arange(40) % 3], {}, "one-hot.*class_dim=None"),
+        (torch.arange(120).view(40, 3), {}, 'task="regression"'),
+        (torch.zeros(40, 3), {"task": "sets"}, "task must be"),
         (torch.full((40,), 3), {}, "outside 0 to 2"),
         (torch.zeros(40, 3), {"coverage": 0.99}, "too few rows.* 40, .* at least 166"),
         (torch.full((40, 3), torch.nan), {}, "too few rows"),
@@ -162,7 +165,6 @@ def fitted(kind):
 
 
 @pytest.mark.parametrize("kind", ["regression", "classes"])
-@pytest.mark.filterwarnings("error:the model has changed")
 def test_it_is_saved_loaded_and_moved(kind):
     (net, predictor), x, file = fitted(kind), torch.randn(6, 4), io.BytesIO()
     state = safetensors.torch.load(safetensors.torch.save(predictor.state_dict()))
@@ -194,7 +196,7 @@ def test_it_compiles_and_exports(kind):
         torch.testing.assert_close(traced(x), predictor(x), rtol=1e-4, atol=1e-5)
 
 
-def test_it_keeps_its_method_leaves_the_model_and_says_when_the_weights_change():
+def test_it_keeps_its_method_leaves_the_model_and_raises_when_the_weights_change():
     net, x = regressor(), torch.randn(5, 4)
     model, data = vp.convert(net), observed(net, 100)
     state, predictor = torch.get_rng_state(), conformal(model, *data)
@@ -203,8 +205,9 @@ def test_it_keeps_its_method_leaves_the_model_and_says_when_the_weights_change()
     torch.testing.assert_close(predictor(x), before)
     with torch.no_grad():
         net[1].bias += 1
-    with pytest.warns(UserWarning, match="no longer holds"):
-        predictor(x)
+    for use in (predictor, predictor, lambda _: predictor.state_dict()):
+        with pytest.raises(RuntimeError, match="no longer holds"):
+            use(x)
 
 
 def test_a_gaussian_interval_asks_for_the_noise():

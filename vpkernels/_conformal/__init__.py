@@ -1,4 +1,4 @@
-"""Intervals and sets of classes that hold the targets, from the results of a converted model.
+"""Intervals and sets of classes that hold the targets, for any model with moments.
 
 Other packages use only the names below.
 """

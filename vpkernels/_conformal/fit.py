@@ -1,53 +1,42 @@
 """`vp.conformal`: running the labelled batches, and fitting each output."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._accuracy import MOMENTS, SETTLING_ROWS, Target, View
-from .._convert import Converted, bar, on_device_of
+from .._convert import BatchReader, ClassDim, Converted, bar, on_device_of
+from .._ensembles import members_of
 from .._fit import Example, alone, read_examples
 from .._moments import Moments, widen
-from .._rules import map_leaves
+from .._reference import real_positions
 from ..nn._base import propagate
 from .intervals import Residuals, fit_interval
-from .outputs import IGNORED_CLASS, TargetKind, check_shapes, targets_of
+from .outputs import IGNORED_CLASS, TargetKind
 from .predictor import Conformal
-from .report import ConformalReport, OutputReport, Performance
+from .report import ConformalReport, OutputReport
 from .sets import SetFit, label_scores
 from .statistics import Rows, least_rows
-
-_MOST_CHANNELS = 16  # a longer last axis of a dense output holds positions, not separate outputs
+from .targets import aligned, kinds_of, plain_inputs, targets_of
 
 
 class _Values(NamedTuple):
-    """One batch of one output, as (values, classes or columns) and with each value's row."""
+    """One batch of one output. A regression has one class."""
 
-    ours: Moments
-    plain: Tensor
-    targets: Tensor  # (values, columns), or (values, 1) for classes
-    rows: Tensor
-
-
-def _kinds_of(examples: list[Example], dim: int) -> list[TargetKind]:
-    batches = [targets_of(example.target) for example in examples]
-    if any(batch.keys() != batches[0].keys() for batch in batches):
-        raise ValueError("the batches do not all have the same tensors of targets")
-    kinds = []
-    for key, first in batches[0].items():
-        shapes = [batch[key].shape for batch in batches]
-        sizes = {shape[dim] if len(shape) > max(dim, -dim - 1, 1) else 1 for shape in shapes}
-        is_separate = len(sizes) == 1 and (first.dim() == 2 or max(sizes) <= _MOST_CHANNELS)
-        columns = max(sizes) if is_separate and first.is_floating_point() else 1
-        name = key if isinstance(key, str) else None
-        kinds.append(TargetKind(name, not first.is_floating_point(), columns))
-    return kinds
+    ours: Moments  # (values, columns, classes)
+    plain: Tensor  # the same
+    targets: Tensor  # (values, columns)
+    are_given: Tensor  # the same: where a target is neither missing nor padding
+    rows: Tensor  # (values,)
 
 
-def _settle_the_method(model: Converted, examples: list[Example], target: Target) -> None:
+def _settle_the_method(model: Converted, examples: list[Example], kinds: list[TargetKind]) -> None:
     """Lets the spot check decide, on what will be used: the class scores, or else the moments."""
+    is_classifier = len(kinds) == 1 and kinds[0].is_class and kinds[0].output is None
+    target = Target(View.SCORES, kinds[0].class_dim) if is_classifier else MOMENTS
     for example in examples[:SETTLING_ROWS] if model.checks else ():
         model.engine.check_now(target, on_device_of(model, example.inputs))
         verdict = model.engine.check.verdict
@@ -55,58 +44,75 @@ def _settle_the_method(model: Converted, examples: list[Example], target: Target
             return
 
 
+def _along_tokens(is_real: Tensor, target: Tensor, separate: list[int]) -> Tensor | bool:
+    """The mask, shaped to broadcast against a target that has its positions. Otherwise True."""
+    for axis in range(1, target.dim()):
+        if axis not in separate and (len(target), target.shape[axis]) == is_real.shape:
+            return is_real.view([n if a in (0, axis) else 1 for a, n in enumerate(target.shape)])
+    return True
+
+
 class _Run:
     """Runs the converted and the plain model on the batches, as often as it is iterated."""
 
     def __init__(self, predictor: Conformal, examples: list[Example], progress: bool) -> None:
         self.model, self.examples, self.progress = predictor.model, examples, progress
-        self.kinds, class_dim = predictor.picker.kinds, predictor.picker.class_dim
-        self.dim = -1 if class_dim is None else class_dim
+        self.kinds, self.engine = predictor.kinds, members_of(self.model)[0].engine
 
     def __iter__(self) -> Iterator[list[_Values]]:
         shown = bar(self.examples, self.progress, desc="conformal", unit="batch")
+        names = targets_of(self.examples[0].target)
         for number, example in enumerate(shown):
             args, kwargs = inputs = on_device_of(self.model, example.inputs)
-            ours = self.model(*args, **kwargs)
-            args, kwargs = map_leaves(
-                lambda x: x.mean if isinstance(x, Moments) else x.clone(), inputs
-            )
+            ours, (args, kwargs) = self.model(*args, **kwargs), plain_inputs(inputs)
             with propagate(self.model, False):
                 plain = self.model(*args, **kwargs)
-            parts = zip(ours, plain, targets_of(example.target).values(), self.kinds, strict=True)
-            yield [self._values(number, *part) for part in parts]
+            position = self.engine.estimator.plans.plan_for(inputs).mask_position
+            is_real, targets = real_positions(inputs, position), targets_of(example.target)
+            parts = zip(ours, plain, map(targets.get, names), self.kinds, strict=True)
+            yield [self._values(number, is_real, *part) for part in parts]
 
     def _values(
-        self, number: int, ours: Moments, plain: Tensor, target: Tensor, kind: TargetKind
+        self,
+        number: int,
+        is_real: Tensor | None,
+        ours: Moments,
+        plain: Tensor,
+        target: Any,
+        kind: TargetKind,
     ) -> _Values:
-        target = target.to(plain.device, None if target.is_floating_point() else torch.int64)
-        check_shapes(ours.mean, target, kind, self.dim)
-        target = target.unsqueeze(self.dim % plain.dim()) if kind.is_class else target
-        axis = self.model.engine.options.batch_dim % target.dim()
+        target, separate = aligned(target, plain, kind), [axis for axis, _ in kind.separate]
+        are_given = target != IGNORED_CLASS if kind.is_class else ~target.isnan()
+        if is_real is not None:
+            are_given = are_given & _along_tokens(is_real, target, separate)
+        axis = self.engine.options.batch_dim % target.dim()
         rows = torch.arange(target.shape[axis], device=target.device) + (number << 32)
         rows = rows.view(-1, *[1] * (target.dim() - 1 - axis)).expand(target.shape)
 
         def flat(t: Tensor) -> Tensor:
-            has_axis = kind.is_class or kind.columns > 1
-            return t.movedim(self.dim, -1).flatten(0, -2) if has_axis else t.reshape(-1, 1)
+            t, classes = (t, kind.class_axis) if kind.is_class else (t.unsqueeze(-1), -1)
+            last = [*separate, classes % t.dim()]
+            moved = t.movedim(last, list(range(-len(last), 0)))
+            return moved.reshape(-1, kind.columns, moved.shape[-1])
 
-        found = _Values(ours.rearrange(flat), flat(plain), flat(target), flat(rows)[:, 0])
-        is_counted = found.targets != IGNORED_CLASS if kind.is_class else ~found.targets.isnan()
-        kept = is_counted.any(1)
-        found = _Values(found.ours[kept], *[t[kept] for t in found[1:]])
-        if not all(t.isfinite().all() for t in found.ours) or found.targets.isinf().any():
+        ours, plain, are_given = ours.rearrange(flat), flat(plain), flat(are_given)[..., 0]
+        found = _Values(ours, plain, flat(target)[..., 0], are_given, flat(rows)[:, 0, 0])
+        found = _Values(*[part[are_given.any(1)] for part in found])  # type: ignore[arg-type, index]
+        is_finite = found.ours.mean.isfinite().all(2) & found.ours.var.isfinite().all(2)
+        if (found.are_given & ~(is_finite & found.targets.isfinite())).any():
             raise ValueError("an output or a target is not finite. Mark a missing target with NaN")
         return found
 
 
 def _summary(values: _Values, kind: TargetKind) -> list[Tensor]:
     """The little that is kept of a batch: a vocabulary's probabilities would not fit in memory."""
-    ours, plain, targets, rows = values
+    ours, plain, targets, are_given, rows = values
     if kind.is_class:
-        found = [label_scores(p, targets[:, 0]) for p in (ours.mean, plain)]
+        found = [label_scores(p, targets) for p in (ours.mean, plain)]
     else:
-        found = [(widen(ours.mean) - targets).abs(), ours.var, (widen(plain) - targets).abs()]
-    return [rows.cpu(), *[t.cpu().double() for t in found]]
+        mean, var, plain = (widen(t[..., 0]) for t in (*ours, plain))
+        found = [(mean - targets).abs(), var, (plain - targets).abs()]
+    return [rows.cpu(), are_given.cpu(), *[t.cpu().double() for t in found]]
 
 
 def _rows(labels: Tensor, name: str, coverage: float, seed: int) -> Rows:
@@ -119,52 +125,63 @@ def _rows(labels: Tensor, name: str, coverage: float, seed: int) -> Rows:
     return rows
 
 
-def _fit_columns(
-    name: str, summary: list[Tensor], coverage: float, seed: int
-) -> tuple[Tensor, list[OutputReport]]:
-    labels, *matrices = summary
-    fits = []
-    for column, found in enumerate(zip(*[matrix.T for matrix in matrices], strict=True)):
-        own, kept = f"{name}[{column}]" if matrices[0].shape[1] > 1 else name, ~found[0].isnan()
-        rows = _rows(labels[kept], own, coverage, seed)
-        fits.append(fit_interval(own, Residuals(*[t[kept] for t in found]), rows, coverage))
-    return torch.tensor([fit for fit, _ in fits], device="cpu").T, [report for _, report in fits]
+def _columns(
+    name: str, kind: TargetKind, summary: list[Tensor], coverage: float, seed: int
+) -> Iterator[tuple[str, Rows, list[Tensor]]]:
+    """Each column's name and rows, and the summary of its values that have a target."""
+    labels, *by_column = summary[0], *[t.transpose(0, 1).contiguous() for t in summary[1:]]
+    places = np.ndindex(*[size for _, size in kind.separate])
+    for place, (are_given, *found) in zip(places, zip(*by_column, strict=True), strict=True):
+        own = f"{name}{list(place)}" if place else name
+        yield own, _rows(labels[are_given], own, coverage, seed), [t[are_given] for t in found]
 
 
-def _judge_sets(run: _Run, fits: dict[int, list[SetFit]], coverage: float) -> dict[int, list]:
-    """Each classifier's two performances. Set sizes need the thresholds, and so a second run."""
-    described: dict[SetFit, list[Tensor]] = {fit: [] for both in fits.values() for fit in both}
-    for batch in run if fits else ():
-        for index, both in fits.items():
-            values = batch[index]
-            for fit, probabilities in zip(both, (values.ours.mean, values.plain), strict=True):
-                start = sum(map(len, described[fit]))
-                described[fit].append(
-                    fit.described(probabilities, values.targets[:, 0], start).cpu()
-                )
+class _SetColumn(NamedTuple):
+    """One column of a classifier's output."""
 
-    def performance(fit: SetFit) -> Performance:
-        sizes, entropies, errors = torch.cat(described[fit])[fit.is_judged].T
-        return Performance.measured(fit.scores, fit.rows, coverage, sizes, (entropies, errors))
+    name: str
+    fits: list[SetFit]  # to our probabilities, and to the plain network's
 
-    return {index: [performance(fit) for fit in both] for index, both in fits.items()}
+
+def _judge_sets(
+    run: _Run, columns: dict[int, list[_SetColumn]], coverage: float
+) -> dict[int, list[OutputReport]]:
+    """Set sizes need the thresholds, and so a second run."""
+    for batch in run if columns else ():
+        for index, own in columns.items():
+            ours, plain, targets, are_given, _ = batch[index]
+            for place, column in enumerate(own):
+                given = are_given[:, place]
+                for fit, probabilities in zip(column.fits, (ours.mean, plain), strict=True):
+                    fit.describe(probabilities[given, place], targets[given, place])
+
+    def report(column: _SetColumn) -> OutputReport:
+        both = [fit.performance(coverage) for fit in column.fits]
+        return OutputReport(column.name, True, column.fits[0].rows.count, *both)
+
+    return {index: list(map(report, own)) for index, own in columns.items()}
 
 
 def _fit(run: _Run, coverage: float, seed: int) -> tuple[list[Tensor], ConformalReport]:
     by_batch = [list(map(_summary, batch, run.kinds)) for batch in run]
-    names = [kind.key or f"output {index}" for index, kind in enumerate(run.kinds)]
-    fitted, reports, set_fits = [], {}, {}
-    for index, (name, kind) in enumerate(zip(names, run.kinds, strict=True)):
+    fitted, reports, set_columns = [], {}, {}
+    for index, kind in enumerate(run.kinds):
         summary = [torch.cat(parts) for parts in zip(*[b[index] for b in by_batch], strict=True)]
+        name = kind.key or kind.output or f"output {index}"
+        columns = _columns(name, kind, summary, coverage, seed)
         if kind.is_class:
-            rows = _rows(summary[0], name, coverage, seed)
-            ours, _ = set_fits[index] = [SetFit(scores, rows, coverage) for scores in summary[1:]]
-            fitted.append(torch.tensor([[ours.temperature], [-ours.threshold]], device="cpu"))
+            own = set_columns[index] = [
+                _SetColumn(name, [SetFit(scores, rows, coverage) for scores in both])
+                for name, rows, both in columns
+            ]
+            numbers = [[column.fits[0].temperature, -column.fits[0].threshold] for column in own]
         else:
-            columns, reports[index] = _fit_columns(name, summary, coverage, seed)
-            fitted.append(columns.contiguous())
-    for index, both in _judge_sets(run, set_fits, coverage).items():
-        reports[index] = [OutputReport(names[index], True, set_fits[index][0].rows.count, *both)]
+            fits = [
+                fit_interval(n, Residuals(*found), rows, coverage) for n, rows, found in columns
+            ]
+            numbers, reports[index] = [fit for fit, _ in fits], [report for _, report in fits]
+        fitted.append(torch.tensor(numbers, device="cpu").T.contiguous())
+    reports |= _judge_sets(run, set_columns, coverage)
     outputs = tuple(report for index in sorted(reports) for report in reports[index])
     return fitted, ConformalReport(coverage, outputs)
 
@@ -174,7 +191,8 @@ def conformal(
     batches: Iterable[Any],
     *,
     coverage: float = 0.9,
-    class_dim: int | None = -1,
+    task: Literal["regression", "classification"] | None = None,
+    class_dim: ClassDim = "auto",
     unpack: Callable[[Any], Any] | None = None,
     max_batches: int | None = None,
     seed: int = 0,
@@ -182,19 +200,23 @@ def conformal(
 ) -> Conformal:
     """A predictor whose intervals or sets of classes hold the targets as often as `coverage` says.
 
-    For floating-point targets its result has `mean`, `low` and `high`. For class indices it has
+    For a regression its result has `mean`, `low` and `high`. For classes it has
     `probabilities` and `members`. Several tensors of targets give a tuple or a dict of results.
 
-    The guarantee holds on average, for new rows that are drawn as the batches' rows were. Where a
-    row has many pixels or tokens, it is about the share of a row's targets that are covered.
+    The guarantee holds on average, for new rows that are drawn as the batches' rows were. It holds
+    for each column, task and step by itself. For pixels, tokens and axes that vary in size, it is
+    about the share of a row's targets that are covered.
 
     Args:
-        model: The result of `convert` or `auto`, which is left as it is.
+        model: Converted, compiled, of `vp.nn` layers, or an ensemble. It is left as it is.
         batches: Pairs of (input, target) that the network was not trained on. A target has the
-            output's shape, without the class axis for classes. Targets of −100 or NaN are ignored.
+            output's shape, without the class axis for classes. Targets of −100 or NaN are ignored,
+            and so is the padding of an `attention_mask`. Names are matched with the outputs' names.
         coverage: The share of targets to cover.
-        class_dim: The class axis of the logits, or None for one logit without an axis. In a
-            regression, the values along this axis are separate outputs, each covered by itself.
+        task: "regression" or "classification", for targets that could be either, such as 0.0 and
+            1.0. Without it they raise an error.
+        class_dim: The class axis of the logits, or None if each value is one logit. By default it
+            is found as `classify` finds it. In a regression it marks an axis that is not pooled.
         unpack: Maps a batch of any other form to such a pair.
         max_batches: The most that are read. None is all.
         seed: It fixes the random split of the rows.
@@ -202,13 +224,15 @@ def conformal(
     """
     if not 0 < coverage < 1:
         raise ValueError(f"coverage must be between 0 and 1, such as 0.9, got {coverage!r}")
+    if task not in (None, "regression", "classification"):
+        raise ValueError(f'task must be "regression" or "classification", got {task!r}')
     with torch.inference_mode(False), torch.no_grad(), alone():
         predictor = Conformal(model)
-        examples = read_examples(batches, unpack, max_batches, progress, seed)
-        kinds = _kinds_of(examples, -1 if class_dim is None else class_dim)
-        is_classifier = len(kinds) == 1 and kinds[0].is_class and kinds[0].key is None
-        target = Target(View.SCORES, class_dim) if is_classifier else MOMENTS
-        _settle_the_method(predictor.model, examples, target)
-        predictor.freeze(kinds, class_dim)
+        reader, members = BatchReader(predictor, unpack, True), members_of(predictor.model)
+        examples = read_examples(reader, batches, max_batches, progress, seed)
+        kinds = kinds_of(members[0], examples, class_dim, task)
+        for member in members:
+            _settle_the_method(member, examples, kinds)
+        predictor.freeze(kinds)
         predictor.store(*_fit(_Run(predictor, examples, progress), coverage, seed))
     return predictor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._moments import Moments, widen
+from .outputs import TargetKind
 from .report import OutputReport, Performance
 from .statistics import Rows, held_out_thresholds, threshold
 
@@ -29,16 +30,10 @@ class Residuals(NamedTuple):
     plain_errors: Tensor
 
 
-def interval(output: Moments, fitted: Tensor, dim: int) -> Interval:
+def interval(output: Moments, fitted: Tensor, kind: TargetKind) -> Interval:
     """`fitted` is (3, columns): gain, noise variance, and the squared conformal factor."""
-    mean, columns = widen(output.mean), fitted.shape[1]
-    if columns > 1 and mean.shape[dim] != columns:
-        raise ValueError(
-            f"the predictor was fitted to {columns} outputs along axis {dim}, but this output has "
-            f"shape {tuple(mean.shape)}"
-        )
-    shape = (columns, *[1] * (mean.dim() - 1 - dim % mean.dim())) if columns > 1 else ()
-    gain, noise, factor = fitted.view(3, *shape).unbind()
+    mean = widen(output.mean)
+    gain, noise, factor = kind.along_columns(fitted, mean)
     reach = (torch.addcmul(noise, gain, output.var) * factor).sqrt()
     return Interval(mean, mean - reach, mean + reach)
 
@@ -63,7 +58,7 @@ def fit_interval(
     (errors, var, plain_errors), rows = [t[~fit] for t in found], rows.where(~fit)
 
     def performance(errors: Tensor, std: Tensor, uncertainty: Tensor) -> Performance:
-        widths = 2 * std * held_out_thresholds(errors / std, rows, coverage)
+        widths = 2 * std * held_out_thresholds(errors / std, rows, [coverage])[0]
         return Performance.measured(errors / std, rows, coverage, widths, (uncertainty, errors))
 
     std, ones = (gain * var + noise).sqrt(), torch.ones_like(var)

@@ -31,10 +31,8 @@ class Performance(NamedTuple):
         cls, scores: Tensor, rows: Rows, level: float, sizes: Tensor, ranked: tuple[Tensor, Tensor]
     ) -> "Performance":
         """`ranked` is each value's uncertainty, and its error."""
-        coverage, *coverages = [
-            rows.mean(scores <= held_out_thresholds(scores, rows, each))
-            for each in (level, *LEVELS)
-        ]
+        are_covered = scores <= held_out_thresholds(scores, rows, (level, *LEVELS))
+        coverage, *coverages = map(rows.mean, are_covered)
         curves = tuple(coverages), tuple(errors_when_kept(*ranked))
         return cls(coverage, rows.mean(sizes), rank_correlation(*ranked), *curves)
 
@@ -60,13 +58,18 @@ class ConformalReport(NamedTuple):
 
     Attributes:
         coverage: The level that was asked for.
-        outputs: For each output, `name`, `helps`, and the figures `ours` and `plain`. Each of those
-            two has `coverage`, `size` and `ranking`. The plain network has intervals of a constant
-            width, or sets from its own softmax.
+        outputs: For each output or column, `name`, `helps`, and the figures `ours` and `plain`.
+            Each of those two has `coverage`, `size` and `ranking`. The plain network has intervals
+            of a constant width, or sets from its own softmax.
     """
 
     coverage: float
     outputs: tuple[OutputReport, ...]
+
+    @property
+    def worst(self) -> OutputReport:
+        """The output or column whose coverage is the lowest."""
+        return min(self.outputs, key=lambda output: output.ours.coverage)
 
     def __repr__(self) -> str:
         shown = self.outputs[:_SHOWN_OUTPUTS]
@@ -84,6 +87,8 @@ class ConformalReport(NamedTuple):
                 lines.append(f"{name:{width}}  {numbers}")
         if more := len(self.outputs) - len(shown):
             lines.append(f"{more} more outputs are in .outputs.")
+        if len(self.outputs) > 1:
+            lines.append(f"The worst is {self.worst.name}, with {self.worst.ours.coverage:.1%}.")
         return "\n".join([*lines, self._conclusion()])
 
     def _conclusion(self) -> str:

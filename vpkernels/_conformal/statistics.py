@@ -1,7 +1,7 @@
 """The conformal threshold, and the measures of a report. Each value comes with its row's number."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,8 +48,12 @@ class Rows(NamedTuple):
     def mean(self, values: Tensor) -> float:
         return float(self.weights @ values.double() / self.weights.sum())
 
-    def folds(self) -> Iterator[Tensor]:
-        return (self.numbers % FOLDS == fold for fold in range(FOLDS))
+
+def _thresholds(ordered: Tensor, weights: Tensor, levels: Sequence[float]) -> Tensor:
+    """For scores in ascending order. Those of weight 0 are left out."""
+    totals = weights.cumsum(0)
+    needed = (totals[-1].round() + 1) * totals.new_tensor(levels) - 1e-6
+    return torch.cat([ordered, ordered.new_tensor([math.inf])])[torch.searchsorted(totals, needed)]
 
 
 def threshold(scores: Tensor, rows: Rows, coverage: float) -> float:
@@ -58,16 +62,15 @@ def threshold(scores: Tensor, rows: Rows, coverage: float) -> float:
     With one value in each row, that is the ⌈(n + 1) · coverage⌉-th smallest score.
     """
     ordered, order = scores.sort()
-    at = int(torch.searchsorted(rows.weights[order].cumsum(0), (rows.count + 1) * coverage - 1e-6))
-    return float(ordered[at]) if at < len(ordered) else math.inf
+    return float(_thresholds(ordered, rows.weights[order], [coverage]))
 
 
-def held_out_thresholds(scores: Tensor, rows: Rows, coverage: float) -> Tensor:
-    """For each value, the threshold that the rows of the other folds give."""
-    found = torch.empty_like(scores)
-    for fold in rows.folds():
-        found[fold] = threshold(scores[~fold], rows.where(~fold), coverage)
-    return found
+def held_out_thresholds(scores: Tensor, rows: Rows, levels: Sequence[float]) -> Tensor:
+    """(levels, values): for each value, the threshold that the rows of the other folds give."""
+    (ordered, order), folds = scores.sort(), rows.numbers % FOLDS
+    weights, own = rows.weights[order], folds[order]
+    by_fold = [_thresholds(ordered, weights * (own != fold), levels) for fold in range(FOLDS)]
+    return torch.stack(by_fold, 1)[:, folds]
 
 
 def _ranks(values: Tensor) -> Tensor:
