@@ -1,4 +1,4 @@
-"""`vp.as_tuples`: a model whose results hold no class of ours, for exporting."""
+"""`vp.as_tuples`: a model whose results hold no class of ours, for exports and frameworks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +25,11 @@ class _AsTuples(nn.Module):
         self.model, self.training = model, model.training
         give_own_forward(self, model.forward)
 
+    @property
+    def config(self) -> Any:
+        """Hugging Face's Trainer reads it."""
+        return self.model.config
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _plain(self.model(*args, **kwargs))
 
@@ -32,7 +37,8 @@ class _AsTuples(nn.Module):
 def as_tuples(model: nn.Module) -> nn.Module:
     """Wraps `model` so that it returns the tuple `(mean, var)` in place of each `Moments`.
 
-    A program that is exported from the result loads where vpkernels is not installed. Named tuples
-    become plain tuples too, and mappings become dicts.
+    A program that is exported from the result loads where vpkernels is not installed, and Hugging
+    Face's Trainer can gather its results. Named tuples become plain tuples too, and mappings become
+    dicts.
     """
     return _AsTuples(model)

@@ -17,7 +17,7 @@ from .copying.objects import cloned, deep_copy, is_flat, reachable
 from .copying.snapshot import Snapshot
 from .loop import Inputs, Recipe, Reference, drawn
 from .noise.cache import NEEDS_A_CALL, PlanCache, all_tensors_in, form_of, tensors_in
-from .noise.channels import SQUEEZED, ChannelTracker
+from .noise.channels import ChannelTracker
 from .noise.plan import NOTHING_IS_RANDOM, Plan
 from .noise.recorded import check_recorded_parts
 from .noise.selection import muted_paths
@@ -26,7 +26,6 @@ from .padding import real_positions
 __all__ = [
     "NEEDS_A_CALL",
     "NOTHING_IS_RANDOM",
-    "SQUEEZED",
     "ChannelTracker",
     "Inputs",
     "ModelCopy",

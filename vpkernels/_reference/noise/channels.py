@@ -9,18 +9,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._compat import has_storage, is_alias
 from ..._rules import leaves
 
-SQUEEZED = 0  # in place of an axis: the layer had one channel, which now has no axis
+_SQUEEZED = 0  # in place of an axis: the layer had one channel, which now has no axis
 _CHANNELS_LAST = {"linear", "embedding", "layer_norm", "rms_norm", "addmm", "matmul", "bmm"}
 
 
 def _followed(x: Tensor, axis: int, result: Tensor) -> int | None:
     """Where the channels of x are in the result of a call on it."""
-    if axis == SQUEEZED:
+    if axis == _SQUEEZED:
         return axis if result.shape == x.shape else None
     size, axes = x.shape[axis], range(-1, -result.dim() - 1, -1)
     if has_storage(x) and has_storage(result) and is_alias(x, result):
         same = (a for a in axes if (result.shape[a], result.stride(a)) == (size, x.stride(axis)))
-        return next(same, SQUEEZED if size == 1 else None)
+        return next(same, _SQUEEZED if size == 1 else None)
     if result.dim() == x.dim():
         return axis if result.shape[axis] > 1 or size == 1 else None
     places = axis, axis + x.dim() - result.dim()  # as far from the end, or from the start
