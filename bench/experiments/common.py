@@ -78,16 +78,25 @@ def fit(net, loss, inputs, targets, epoch_count, batch_size, progress=True, **ad
     return net
 
 
+def variance_floor(var):
+    """A std counts as at least 5% of its column's root mean square. Over 100 columns are pooled."""
+    axis = 1 if var.dim() > 3 else var.dim() - 1
+    if var.dim() < 2 or var.shape[axis] > 100:
+        return 0.05**2 * var.mean()
+    typical = var.mean([other for other in range(var.dim()) if other != axis], keepdim=True)
+    return torch.where(typical > 0, 0.05**2 * typical, 1e-6 * var.mean())
+
+
 def std_error(ours, reference):
-    """Root mean square of log(std / reference std), floored at 1e-3 of the reference's scale."""
-    floor = 1e-6 * reference.var.mean()
+    """Root mean square of log(std / reference std)."""
+    floor = variance_floor(reference.var)
     ratio = ours.var.clamp_min(floor) / reference.var.clamp_min(floor)
     return (ratio.log() / 2).square().mean().sqrt().item()
 
 
 def mean_error(ours, reference):
     """Root mean square distance between the means, in the reference's stds."""
-    var = reference.var.clamp_min(1e-6 * reference.var.mean())
+    var = reference.var.clamp_min(variance_floor(reference.var))
     return ((ours.mean - reference.mean).square() / var).mean().sqrt().item()
 
 

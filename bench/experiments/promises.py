@@ -4,15 +4,13 @@ The judge is a loop written here. Each model is trained once. Each seed has othe
 draws and another order of the batches.
 """
 
-import copy
-import fnmatch
 import random
 import warnings
 from functools import partial
 
 import torch
-from common import cached, report, start
-from tasks import HARD_TASKS, TASKS, call, task_options
+from common import cached, report, start, variance_floor
+from tasks import HARD_TASKS, TASKS, call, task_options, with_noise
 from torch.utils._pytree import tree_leaves, tree_map
 
 import vpkernels as vp
@@ -30,10 +28,7 @@ TOLERANCE = 0.1
 
 def sampled_halves(task, batch, samples):
     """For each output, the mean and variance of two halves of a plain loop."""
-    net, patterns = copy.deepcopy(task.net).train(), task.options.get("noise", ["*"])
-    for path, module in net.named_modules():
-        is_frozen = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-        module.training = not is_frozen and any(fnmatch.fnmatch(path, p) for p in patterns)
+    net = with_noise(task)
     select = task.options.get("outputs", lambda output: output)
     draws = [tree_leaves(select(call(net, batch))) for _ in range(samples)]
     return [
@@ -47,7 +42,7 @@ def error_of(output, truth, samples):
     parts, errors = tree_leaves(output), []
     for mean, var, ((a, u), (b, v)) in zip(parts[::2], parts[1::2], truth, strict=True):
         true = (u + v) / 2
-        floor = 1e-6 * true.mean()
+        floor = variance_floor(true)
         ours, whole, first, second = (t.clamp_min(floor).log() / 2 for t in (var, true, u, v))
         std = (ours - whole).square().mean() - (first - second).square().mean() / 4
         gap = ((mean - (a + b) / 2).square() / true.clamp_min(floor)).mean() - 1 / samples

@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 from common import cached, mean_error, report, seconds, start, std_error
-from tasks import HARD_TASKS, TASKS, call, chosen, reference, task_options
+from tasks import HARD_TASKS, PRETRAINED, TASKS, call, chosen, reference, task_options, with_noise
+from torch.utils._pytree import tree_map
 
 import vpkernels as vp
 
@@ -28,22 +29,37 @@ def sampler(task, samples):
 
 
 def fewest_samples(args, task, truth):
-    """How many full-precision samples meet the tolerance: from the error of 48, as 1 / √samples."""
-    count = 4 if args.quick else 48
-    error = error_of(call(sampler(task, count), task.test), truth, task.samples)
-    return max(round(count * (error / args.tolerance) ** 2), 2)
+    """How many samples meet the tolerance: ours, which are stratified, and independent ones.
+
+    Each is from the error of 48, as 1 / √samples.
+    """
+    count, model = 4 if args.quick else 48, sampler(task, 2)
+    inputs = ((), task.test) if isinstance(task.test, dict) else (task.test, None)
+    both = call(sampler(task, count), task.test), vp.monte_carlo(model, *inputs, samples=count)
+    errors = [error_of(found, truth, task.samples) for found in both]
+    return [max(round(count * (error / args.tolerance) ** 2), 2) for error in errors]
+
+
+def seconds_by_hand(task):
+    """Of one sample, in the best of a few sizes of repeated batch. A graph is not repeated."""
+    net, is_graph = with_noise(task), isinstance(task.test, dict) and "edge_index" in task.test
+    sizes = (1,) if is_graph else (1, 4)
+    batches = [tree_map(lambda t, n=n: torch.cat([t] * n), task.test) for n in sizes]
+    times = seconds(*[partial(call, net, batch) for batch in batches], laps=3)
+    return min(took / size for took, size in zip(times, sizes, strict=True))
 
 
 def measured(args, name, task):
     truth, began = reference(args, name, task), time.perf_counter()
-    options = {"seconds": 1 if args.quick else args.seconds, "seed": args.seed, "progress": False}
+    budget = 1 if args.quick else args.text_seconds if name in PRETRAINED else args.seconds
+    options = {"seconds": budget, "max_batches": None, "seed": args.seed, "progress": False}
     model = vp.auto(task.net, task.batches, tolerance=args.tolerance, **options, **task.options)
     took, choice = time.perf_counter() - began, model.report.chosen.name
     print(f"\n{name}, after {took:.0f} s. {model.report}", flush=True)
     error = error_of(call(model, task.test), truth, task.samples)
     if model.method == "sampling" and not choice.startswith("sampling"):
         choice += ", then sampling"  # the spot check has overruled it
-    count = fewest_samples(args, task, truth)
+    count, independent = fewest_samples(args, task, truth)
     own_count, timed = model.samples, sampler(task, min(count, MOST_TIMED))
     is_plain_sampling = choice.startswith("sampling") and choice.endswith(" samples")
     models = [task.net, timed, *[model] * (not is_plain_sampling)]
@@ -51,14 +67,20 @@ def measured(args, name, task):
         plain, sampled, *own = seconds(*[partial(call, m, task.test) for m in models], laps=3)
     per_sample = sampled / timed.samples
     ours = own[0] if own else own_count * per_sample
-    choice = choice.replace("forward, calibrated ", "")
-    return [choice, error, ours / plain, count, count * per_sample / ours, took]
+    rivals = {f"{count}, ours": count * per_sample}
+    rivals[f"{independent}, by hand"] = independent * seconds_by_hand(task)
+    rival = min(rivals, key=rivals.get)
+    gain = rivals[rival] / ours if error <= args.tolerance else min(rivals[rival] / ours, 1.0)
+    found = [choice.replace("forward, calibrated ", ""), error, ours / plain, rival, gain, took]
+    print(found, flush=True)
+    return found
 
 
 @torch.no_grad()
 def main():
     options = task_options(__doc__)
-    options.set_defaults(seconds=240)
+    options.set_defaults(seconds=240, sentences=2000)
+    options.add_argument("--text-seconds", type=float, default=600, help="for pretrained models")
     options.add_argument("--tolerance", type=float, default=0.1)
     args, found = start(options), {}
     warnings.simplefilter("ignore", UserWarning)
@@ -66,12 +88,12 @@ def main():
         path = args.out / f"auto-{name}-{args.tolerance:g}-seed{args.seed}.pt"
         found[name] = cached(path, partial(measured, args, name, task))
     rows = [
-        [name, choice, error, f"{passes:.1f}", count, f"{gain:.1f}×", f"{took:.0f}"]
-        for name, (choice, error, passes, count, gain, took) in found.items()
+        [name, choice, error, f"{passes:.1f}", rival, f"{gain:.1f}×", f"{took:.0f}"]
+        for name, (choice, error, passes, rival, gain, took) in found.items()
     ]
     passes, gain = (statistics.geometric_mean(row[i] for row in found.values()) for i in (2, 4))
     rows.append(["geometric mean", "", "", f"{passes:.1f}", "", f"{gain:.1f}×", ""])
-    header = ["model", "choice", "error", "passes", "fewest samples", "speed-up", "search (s)"]
+    header = ["model", "choice", "error", "passes", "rival's samples", "speed-up", "search (s)"]
     report(args.out / "real-work.md", header, rows)
 
 

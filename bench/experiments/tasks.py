@@ -1,5 +1,8 @@
 """Trained and pretrained models, each with inputs to calibrate on and others to measure on."""
 
+import copy
+import fnmatch
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +35,7 @@ def task_options(description):
     options.add_argument("--fashion", type=Path, help=FASHION_HELP)
     options.add_argument("--models", nargs="+", help="only those whose names start so")
     options.add_argument("--seconds", type=float, default=600, help="the budget of each fit")
+    options.add_argument("--sentences", type=int, default=200, help="to fit a text model to")
     return options
 
 
@@ -46,6 +50,15 @@ def chosen(args, names):
 
 def call(model, batch):
     return model(**batch) if isinstance(batch, dict) else model(batch)
+
+
+def with_noise(task):
+    """A copy of the model as MC dropout runs it."""
+    net, patterns = copy.deepcopy(task.net).train(), task.options.get("noise", ["*"])
+    for path, module in net.named_modules():
+        is_frozen = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+        module.training = not is_frozen and any(fnmatch.fnmatch(path, p) for p in patterns)
+    return net
 
 
 def reference(args, name, task, which="test"):
@@ -209,19 +222,23 @@ class SentenceEmbedding(torch.nn.Module):
 
 
 def text_model(name, kind, args, test_rows=16, samples=300):
-    """200 sentences of the Penn Treebank, batched by length, and others of one length to test."""
+    """Sentences of the Penn Treebank, batched by length, and others of one length to test."""
     import transformers
 
     net = getattr(transformers, kind).from_pretrained(name).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     cased = transformers.AutoTokenizer.from_pretrained("dslim/bert-base-NER").get_vocab()
 
-    def of_length(part, length):
-        encoded = tokenizer(short_sentences(args.data, part, cased))["input_ids"]
-        return torch.tensor([ids for ids in encoded if len(ids) == length])
+    parts = "train", "test", "valid"
+    encoded = {p: tokenizer(short_sentences(args.data, p, cased))["input_ids"] for p in parts}
 
-    by_length = [of_length("train", length)[:40].split(8) for length in (10, 12, 14, 18, 20)]
-    batches = [{"input_ids": ids} for group in zip(*by_length, strict=True) for ids in group]
+    def of_length(part, length):
+        return torch.tensor([ids for ids in encoded[part] if len(ids) == length])
+
+    lengths = (10, 12, 14, 18, 20) if args.sentences <= 200 else [*range(9, 15), *range(16, 22)]
+    by_length = [of_length("train", length).split(8) for length in lengths]
+    in_turns = itertools.chain(*itertools.zip_longest(*by_length))
+    batches = [{"input_ids": ids} for ids in in_turns if ids is not None][: args.sentences // 8]
     test = {"input_ids": torch.cat([of_length(p, 15) for p in ("test", "valid")])[:test_rows]}
     if kind == "AutoModel":
         return Task(SentenceEmbedding(net), batches, test, samples=600)
@@ -259,8 +276,8 @@ def reranker(args):
         options = {"padding": "max_length", "truncation": True, "max_length": 24}
         return tokenizer(lines[:-1], lines[1:], return_tensors="pt", **options)
 
-    train = pairs("train", 200)
-    batches = [{key: value[i : i + 8] for key, value in train.items()} for i in range(0, 200, 8)]
+    train, starts = pairs("train", args.sentences), range(0, args.sentences, 8)
+    batches = [{key: value[i : i + 8] for key, value in train.items()} for i in starts]
     return Task(net, batches, dict(pairs("test", 48)), options={"outputs": logits_of}, samples=300)
 
 
@@ -294,3 +311,10 @@ HARD_TASKS: dict[str, Callable[..., Task]] = {
     "MiniLM reranker": reranker,
 }
 """Models whose outputs are hard to judge."""
+PRETRAINED = (
+    "MiniLM embedding",
+    "DistilBERT, SST-2",
+    "BERT-base NER",
+    "distilgpt2",
+    "MiniLM reranker",
+)
