@@ -16,6 +16,7 @@ from .judge import SURENESS, Judge
 from .timing import Clock, seconds_once
 
 _HOPELESS = 2  # times the best candidate's seconds
+_HEADROOM = 1.04  # for fresh inputs, which are seldom quite like the held-out ones
 
 
 class Goal(NamedTuple):
@@ -49,12 +50,12 @@ class Measurement(NamedTuple):
             return Finding.TOO_FAR
         if self.disturbed_error > 2 * tolerance:
             return Finding.TOO_FAR_ELSEWHERE
-        return Finding.TOO_NEAR if self.errors.error(SURENESS) > tolerance else Finding.PASSED
+        return Finding.TOO_NEAR if self.least_tolerance() > tolerance else Finding.PASSED
 
     def least_tolerance(self) -> float:
         """The one at which it would pass."""
         others = self.errors.worst_column / 2, self.disturbed_error / 2
-        return max(self.errors.error(SURENESS), *others)
+        return max(_HEADROOM * self.errors.error(SURENESS), *others)
 
 
 class Candidates:

@@ -19,6 +19,7 @@ _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much o
 _STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
 _FIRST_RHO = 0.02
 _TRIAL_SHARE, _HOPELESS = 8, 2.0  # one in so many steps shows an error of so many times the aim
+_HOPELESS_AT_ONCE = 3.0  # the same after the fewest steps
 
 
 def _affordable_steps(budget: Budget) -> int:
@@ -130,9 +131,10 @@ def fit_channels(
     """
     fitter = _Fitter(adapter, kept, held, seed)
     steps = min(from_every_rank(_affordable_steps(budget)))
-    if aim is not None and steps >= _TRIAL_SHARE * _LEAST_STEPS:
-        fitter.run(steps // _TRIAL_SHARE, budget, progress)
-        if fitter.error() > _HOPELESS * aim:
+    if aim is not None and steps > _LEAST_STEPS:
+        trial = max(steps // _TRIAL_SHARE, _LEAST_STEPS)
+        fitter.run(trial, budget, progress)
+        if fitter.error() > (_HOPELESS if trial > _LEAST_STEPS else _HOPELESS_AT_ONCE) * aim:
             return fitter.best
     fitter.run(steps, budget, progress)
     return fitter.best

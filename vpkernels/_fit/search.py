@@ -41,7 +41,7 @@ _TIMED_SAMPLES, _WANTED_BATCHES, _LEAST_REFERENCE = 8, 4, 48
 _SHARES = {"reference": 0.15, "samples to fit to": 0.2, "channel": 0.5, "site": 0.1}
 _POINT_ROUNDS = (0.15, 0.3), (0.45, 1.0), (0.3, 1.0)  # a share of the budget, and of the steps
 _FIRST_POINTS, _FEWEST_POINTS, _MOST_POINTS = 8, 2, 32
-_LONGER_FIT_GAIN = 0.85  # of a whole fit's error over that of the short first round
+_LONGER_FIT_GAIN = 0.85  # of a whole fit's error over that of a short one
 _OVERFITTED = 1.25  # held-out rows' error over that of the rows that were fitted to
 _PROMISING = 1.5  # times the tolerance: from within this, more fitting may get there
 _SITE_PASSES = 500  # what a fit per site takes for each batch
@@ -208,10 +208,14 @@ class Search:
             if name in candidates.passed or not (found := candidates.consider(name, make, least)):
                 break
             last = found
-            expected = found.least_tolerance() * (_LONGER_FIT_GAIN if length < 1 else 1.03)
+            is_unfinished = length < 1 or self._point_fitter.was_short_of_steps
+            expected = found.least_tolerance() * (_LONGER_FIT_GAIN if is_unfinished else 1.03)
             needed = count * (expected / self.tolerance) ** 2
             if not needed <= 2 * _MOST_POINTS:
                 break
+            is_near = 0.75 * count < needed < 1.3 * count and name not in candidates.passed
+            if is_near and self._point_fitter.was_short_of_steps:
+                continue  # more steps pay better than other points
             count = min(max(math.ceil(needed), _FEWEST_POINTS), 2 * count, _MOST_POINTS)
         if last is not None:
             self._advise_on_points(last)

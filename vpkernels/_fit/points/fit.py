@@ -24,6 +24,7 @@ _MOST_STEPS, _LEAST_STEPS = 1200, 24
 _STEP_PASSES = 2.5  # what a step costs for each point, in plain passes
 _WARM_UP, _CLIPPED_NORM = 0.1, 0.3
 _FASTEST_RATE, _SLOWEST_RATE, _FEW_CHANNELS = 0.05, 0.02, 1000
+_GOING_ON = 0.6  # of the rate, for more steps on the same points
 _FIRST_SIZE = 6  # of the points' numbers, in steps
 _STEEPEST_LOG = 1.5  # beyond this log-ratio of variances the loss goes on as a straight line
 
@@ -119,7 +120,11 @@ class PointFitter:
         It starts from the last fit's points, if there was one.
         """
         steps, examples = self._plan(count, budget, math.ceil(length * _MOST_STEPS))
-        free = self.latest = self._started(count, examples[0])
+        if self.latest is not None and self.latest.count == count:
+            free, rate = self.latest, _GOING_ON * self.rate
+        else:
+            free, rate = self._started(count, examples[0]), self.rate
+        self.latest = free
         parameters = [tensor.requires_grad_() for tensor in free.parameters()]
         optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.98), eps=1e-12, foreach=True)
         batches, time_left = self._shuffled(examples), budget.countdown()
@@ -128,7 +133,7 @@ class PointFitter:
                 break
             done, example = step / steps, next(batches)
             cycle = min((step + 1) / (_WARM_UP * steps), (1 - done) / (1 - _WARM_UP), left)
-            optimiser.param_groups[0]["lr"] = self.rate * cycle
+            optimiser.param_groups[0]["lr"] = rate * cycle
             optimiser.zero_grad()
             with torch.enable_grad():
                 loss = _loss(self.outputs(free.fitted(), example.inputs, self.target), example)
