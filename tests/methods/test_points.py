@@ -213,3 +213,15 @@ def test_auto_finds_few_points_where_they_beat_samples(monkeypatch):
     model = vp.auto(net, x[32:].split(32), tolerance=0.15, **options)
     assert model.method == "points" and model.samples <= 11  # half of the 22 samples needed
     assert std_error(model(x[:32]), mc_dropout(net, x[:32], samples=1000)) < 1.2 * 0.15
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_large_images_are_fitted_in_tiles_where_the_model_allows_it(is_local):
+    net, sizes = segmenter(), []
+    net = net if is_local else nn.Sequential(net, nn.InstanceNorm2d(3))
+    model = convert(net, method="points", samples=4)
+    net.register_forward_pre_hook(lambda _, x: sizes.append(x[0].shape[-1]))
+    x = torch.randn(6, 1, 128, 128)
+    vp.calibrate(model, x[1:].split(1), samples=16, seconds=20, seed=0, progress=False)
+    assert (sizes.count(64) > 100) == is_local
+    assert std_error(model(x[:1]), mc_dropout(net, x[:1], samples=200)) < 0.3  # as of 6 samples

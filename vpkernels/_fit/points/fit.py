@@ -1,6 +1,7 @@
 """The fit of sigma points: Adam on a few rows at a time, judged on rows that are held out."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -19,6 +20,7 @@ from ..examples import Budget, Example
 from .free import FreePoints
 from .rows import in_pieces, separable_rows
 from .survey import Survey
+from .tiles import in_tiles
 
 _MOST_STEPS, _LEAST_STEPS = 1200, 24
 _STEP_PASSES = 2.5  # what a step costs for each point, in plain passes
@@ -58,9 +60,10 @@ class PointFitter:
     ) -> None:
         assert adapter.engine is not None
         self.estimator, self.target = adapter.engine.estimator, adapter.target
-        self.survey, self.examples = survey, examples
+        plain_outputs = functools.partial(Survey().watch, self.estimator)
+        self.survey, (self.examples, self.size) = survey, in_tiles(examples, plain_outputs)
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
-        self.rows = separable_rows(examples[0], lambda inputs: survey.watch(self.estimator, inputs))
+        self.rows = separable_rows(self.examples[0], plain_outputs)
         # Each channel adds its own jitter to the outputs, so a wide model takes smaller steps.
         channels = max(sum(own.size for own in survey.places.values()), _FEW_CHANNELS)
         self.rate = max(_FASTEST_RATE * (_FEW_CHANNELS / channels) ** 0.25, _SLOWEST_RATE)
@@ -81,7 +84,7 @@ class PointFitter:
 
     def _plan(self, count: int, budget: Budget, most_steps: int) -> tuple[int, list[Example]]:
         """The number of steps, and what they run on. A small budget goes to steps of fewer rows."""
-        whole_steps = budget.passes / (_STEP_PASSES * count)
+        whole_steps = budget.passes / (_STEP_PASSES * count * self.size)
         pieces = max(min(math.ceil(most_steps / whole_steps), self.rows // 2), 1)
         steps = min(max(int(whole_steps * pieces), _LEAST_STEPS), most_steps)
         self.was_short_of_steps = steps < most_steps
