@@ -2,6 +2,7 @@
 
 import io
 import time
+import warnings
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(automatic, "wall_clock", seconds)
     monkeypatch.setattr(search, "multiplies_bfloat16", lambda device: False)
-    monkeypatch.setattr(fit_channels, "_STEPS", 100)
+    monkeypatch.setattr(fit_channels, "_STEPS", 800)
     monkeypatch.setattr(fit_points, "_MOST_STEPS", 100)
 
 
@@ -263,3 +264,14 @@ def test_the_report_asks_for_more_time_for_a_fit_that_came_close(monkeypatch):
     # One pass takes the two terms as independent, so its std is 12% too small.
     net = Forward(lambda s, x: (h := s.net(x)) + 0.14 * h[:], net=exact())
     assert "With more seconds" in str(auto(net, methods=["forward", "sampling"]).report)
+
+
+def test_more_batches_than_the_budget_can_sample_are_left_out():
+    net, calls = cancelling(), []
+    net.register_forward_pre_hook(lambda *_: calls.append(1))
+    batches = torch.randn(500, 16, 16).unbind()
+    options = {"per": "channel", "max_batches": None, "seconds": 0.2, "progress": False}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "calibrate was cut short")
+        vp.calibrate(convert(net), batches, **options)
+    assert len(calls) < len(batches)

@@ -28,6 +28,7 @@ from .adapter import Fit, ModelAdapter
 from .ranks import from_every_rank, summed
 from .sampled_reference import ReferenceSampler
 
+_LEAST_BATCHES = 10
 _HELD_SHARE = 5  # one part in this many
 _MEAN_WEIGHT = 2
 _OUT_OF_TIME = "The time ran out, so the result depends on this machine's speed."
@@ -144,8 +145,12 @@ def sampled(
     budget: Budget,
     progress: bool,
 ) -> list[Example]:
-    """Without `samples`, the size of the first batch's outputs and the budget decide how many."""
+    """Without `samples`, the size of the first batch's outputs and the budget decide how many.
+
+    Then the batches for which the budget has not even the fewest samples are left out.
+    """
     if samples is None and examples:
+        examples = examples[: max(int(budget.passes / _LEAST_SAMPLES), _LEAST_BATCHES)]
         values = sum(
             half.moments[0].var.numel() for half in reference.halves(examples[0].inputs, 4)
         )
