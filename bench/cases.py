@@ -130,7 +130,7 @@ def lstm(steps, batch, width, with_baselines=True):
 def lstm_step(width):
     plain, x = torch.nn.LSTMCell(width, width, device=DEVICE), torch.randn(1, width, device=DEVICE)
     cell = vp.nn.LSTMCell(
-        width, width, input_dropout=0.2, recurrent_dropout=0.2, device=DEVICE
+        width, width, input_dropout=0.2, recurrent_dropout=0.2, rho=0, device=DEVICE
     ).eval()
     state = cell(x)
 

@@ -68,7 +68,7 @@ def gaussian(name, twin, dims, arguments):
 
 
 def recurrent(name):
-    layers = twins(name, lambda shape: (shape[-1], shape[-1], 2), recurrent_dropout=0.2)
+    layers = twins(name, lambda shape: (shape[-1], shape[-1], 2), recurrent_dropout=0.2, rho=0)
     return Row(name, layers, SEQUENCES)
 
 

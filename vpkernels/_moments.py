@@ -217,7 +217,10 @@ def derived(result: Moments, *operands: Any) -> Moments:
     """Passes the operands' mark on to a result that uses each of their values once."""
     if result._sources is not None:
         sources = sources_of(operands)
-        object.__setattr__(result, "_sources", (_Source(),) if sources == () else sources)
+        if sources == ():
+            # Dynamo can rebuild Moments only from objects that were made before them.
+            sources, result = (_Source(),), from_op((result.mean, result.var))
+        object.__setattr__(result, "_sources", sources)
     return result
 
 

@@ -21,9 +21,9 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embed = vp.nn.Embedding(words, units, dropout=0.2)
         self.lstm = vp.nn.LSTM(
-            units, units, 2, input_dropout=0.35, recurrent_dropout=0.2, tied=tied
+            units, units, 2, input_dropout=0.35, recurrent_dropout=0.2, tied=tied, rho=0
         )
-        self.head = vp.nn.Linear(units, words, dropout=0.35)
+        self.head = vp.nn.Linear(units, words, dropout=0.35, rho=0)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -0.05, 0.05)
 

@@ -57,7 +57,7 @@ def test_maps_at_a_size_that_it_has_not_seen(layers):
     del net[4]  # over so few channels a norm is too far from linear for any one pass
     net[0].bias.data += 2  # so that a dropped channel moves its neighbouring pixels together
     truth, model = mc_dropout(net, x, samples=600), convert(net) if layers is nn else net
-    before = std_error(model(x), truth)
+    before = std_error(convert(net)(x), truth)
     after = calibrated(model, 8, 1, 8, 8)(x)
     assert std_error(after, truth) < 0.5 * before
     assert ((after.mean - truth.mean).square() / truth.var).mean().sqrt() < 0.25
@@ -69,7 +69,7 @@ def test_tied_masks_at_another_length(is_converted):
     net = Forward(lambda m, x: m.head(m.lstm(x + 1)[0]), lstm=lstm, head=vp.nn.Linear(8, 2)).eval()
     x, model = torch.randn(8, 9, 3), convert(net) if is_converted else net
     truth = mc_dropout(net, x, samples=600)
-    before = std_error(model(x), truth)
+    before = std_error(convert(net)(x), truth)
     assert std_error(calibrated(model, 16, 7, 3)(x), truth) < 0.6 * before
 
 
@@ -268,7 +268,7 @@ def test_bad_arguments(options, message):
 
 def test_sampling_h_counts_the_variance_of_the_conditional_mean():
     """Given h the step is certain, so all of its variance is the term that the paper leaves out."""
-    layer = vp.nn.LSTM(2, 3, h_samples=4000, recurrent_dropout=0.0).eval()
+    layer = vp.nn.LSTM(2, 3, h_samples=4000, recurrent_dropout=0.0, rho=0).eval()
     layer.weight_hh_l0.data *= 4
     x, c = torch.randn(1, 2, 2), torch.randn(1, 2, 3)
     h = vp.Moments(torch.randn(1, 2, 3), torch.full((1, 2, 3), 2.0))
@@ -281,7 +281,7 @@ def test_sampling_h_counts_the_variance_of_the_conditional_mean():
 
 
 def test_sampling_a_certain_h_keeps_the_conditional_variance():
-    layer = vp.nn.LSTM(2, 3, input_dropout=0.2, recurrent_dropout=0.0).eval()
+    layer = vp.nn.LSTM(2, 3, input_dropout=0.2, recurrent_dropout=0.0, rho=0).eval()
     x = torch.randn(1, 4, 2)
     unrefined, layer.h_samples = layer(x)[0], 3
     assert unrefined.var.min() > 0

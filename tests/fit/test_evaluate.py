@@ -82,7 +82,7 @@ def test_calibration_closes_most_of_the_gap_on_held_out_images(trained, converte
     model = convert(net) if converted else mlp(vp.nn).eval()
     if not converted:
         model.load_state_dict(net.state_dict())
-    assert std_error(model(x), reference) > 0.3
+    assert std_error(convert(net)(x), reference) > 0.3
     vp.calibrate(model, iter(data.split(128)), seed=0, progress=False)
     assert std_error(model(x), reference) < 0.16
     assert not converted or set(model.rho) == {"3.weight", "6.weight", "9.weight"}

@@ -103,6 +103,10 @@ def test_the_rule_holds_under_compile_and_export():
     first, second = stack()
     with pytest.raises(vp.Refusal, match=WAYS_OUT):  # the mark leaves a graph with its value
         second(torch.compile(first, fullgraph=True, backend="aot_eager")(x))
+    h = torch.compile(vp.nn.Dropout().eval(), fullgraph=True, backend="aot_eager")(x)
+    assert vp.nn.Linear(4, 2).eval()(h)
+    with pytest.raises(vp.Refusal, match=WAYS_OUT):
+        vp.nn.Linear(4, 2).eval()(h + h.relu())
 
 
 def test_nothing_is_refused_where_the_error_is_measured():

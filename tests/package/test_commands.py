@@ -142,7 +142,9 @@ def test_examples_in_the_documentation_run(tmp_path):
     blocks = [
         b for p in PAGES for b in re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.S)
     ]
-    quick = "import vpkernels._fit.fit_channels as fit; fit._STEPS = 20"
+    quick = (
+        "from vpkernels import _fit\n_fit.fit_channels._STEPS = _fit.points.fit._MOST_STEPS = 40"
+    )
     (tmp_path / "example.py").write_text("\n".join([quick, *blocks]), "utf-8")
     result = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
@@ -165,6 +167,7 @@ def run_script(monkeypatch):
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda p: p.stem)
 @pytest.mark.filterwarnings("ignore:calibrate was cut short", "ignore:.*leave an error of")
+@pytest.mark.filterwarnings("ignore:The points method is far")  # after half a second's fit
 def test_example_in_quick_mode(script, run_script, tmp_path):
     run_script(script, "--figure", tmp_path / "figure.png")
     assert plt.imread(tmp_path / "figure.png")[..., :3].std() > 0.05

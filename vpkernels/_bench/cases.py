@@ -89,7 +89,7 @@ def lstm(steps: int, batch: int, width: int, device: str, **noise: float) -> Wor
     """Two layers, with the dropouts of `vp.nn.LSTM`. In training it is MC dropout."""
     options: dict[str, Any] = {"batch_first": True, "device": device}
     twin = nn.LSTM(width, width, 2, **options).eval()
-    layer = layers.LSTM(width, width, 2, **options, **noise)  # type: ignore[arg-type]
+    layer = layers.LSTM(width, width, 2, rho=0.0, **options, **noise)  # type: ignore[arg-type]
     layer.load_state_dict(twin.state_dict())
     net, x = _LastLayers(layer).eval(), torch.randn(batch, steps, width, device=device)
     ours, sampled = partial(net, x), partial(rivals.mc_done_well(net), x)

@@ -97,7 +97,7 @@ class _Run:
 
         ours, plain, are_given = ours.rearrange(flat), flat(plain), flat(are_given)[..., 0]
         found = _Values(ours, plain, flat(target)[..., 0], are_given, flat(rows)[:, 0, 0])
-        found = _Values(*[part[are_given.any(1)] for part in found])  # type: ignore[arg-type, index]
+        found = _Values(*[part[are_given.any(1)] for part in found])  # type: ignore[arg-type]
         is_finite = found.ours.mean.isfinite().all(2) & found.ours.var.isfinite().all(2)
         if (found.are_given & ~(is_finite & found.targets.isfinite())).any():
             raise ValueError("an output or a target is not finite. Mark a missing target with NaN")

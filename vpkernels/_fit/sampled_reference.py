@@ -180,6 +180,7 @@ def monte_carlo(
         raise plan.limits.state_refusal
     for message in plan.remarks.sampling_warnings:
         warnings.warn(message, stacklevel=2)
+    output = looped(estimator, plan, inputs, Request(options))
     if not (plan.has_noise or estimator.copy.gaussians or moments_in(inputs)):
         warnings.warn(NOTHING_IS_RANDOM, stacklevel=2)
-    return looped(estimator, plan, inputs, Request(options))
+    return output

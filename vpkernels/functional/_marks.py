@@ -35,4 +35,6 @@ def pass_marks_on(namespace: dict[str, Any]) -> None:
     for name in namespace["__all__"]:
         namespace[name] = function = _passing_on(namespace[name], name in _MIXING.split())
         function.__name__ = function.__qualname__ = name
+        # Dynamo compiles one piece of code at most eight times.
+        function.__code__ = function.__code__.replace(co_name=name)
         function.__module__ = namespace["__name__"]

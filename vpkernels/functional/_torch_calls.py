@@ -1,6 +1,5 @@
 """torch's functions and tensor methods on Moments. Each goes to a formula of this package."""
 
-import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -118,6 +117,14 @@ def _power(func: Handler, input: Any, exponent: Any) -> Moments:
     return input.__mul__(input)
 
 
+def _square(func: Handler, input: Moments) -> Moments:
+    return input.__mul__(input)
+
+
+def _negate(func: Handler, input: Moments) -> Moments:
+    return -input
+
+
 def _clamp(func: Handler, input: Moments, min: Any = None, max: Any = None) -> Moments:
     return derived(clamp(input, min, max, "exact"), input)
 
@@ -220,9 +227,9 @@ def take_torch_calls(functions: Mapping[str, Any]) -> None:
         "mul multiply __mul__ __rmul__": _multiply,
         "div divide true_divide truediv __truediv__": _divide,
         "__rdiv__ __rtruediv__": _reflected(_divide),
-        "neg negative": lambda func, input: operator.neg(input),
+        "neg negative": _negate,
         "pow __pow__": _power,
-        "square": lambda func, input: input.__mul__(input),
+        "square": _square,
         "clamp clip": _clamp,
         "matmul mm bmm __matmul__": _matmul,
         "__rmatmul__": _reflected(_matmul),

@@ -115,9 +115,8 @@ class HasRho(HasTerms):
         if name != "rho":
             return super().__setattr__(name, value)
         is_readable = value is not None and not (isinstance(value, Tensor) and value.is_meta)
-        given = stored_rho(value).item() if is_readable else None
-        self._use_rho(value)
-        return super().__setattr__("_given_rho", given)
+        self._given_rho = stored_rho(value).item() if is_readable else None
+        return self._use_rho(value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
