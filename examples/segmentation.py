@@ -1,4 +1,4 @@
-"""A map of where a segmentation network is unsure: ink against paper, in noisy digits."""
+"""Where a segmenter of noisy digits is unsure: the map of 8 sigma points, and of 100 samples."""
 
 import matplotlib.pyplot as plt
 import torch
@@ -17,21 +17,24 @@ net = nn.Sequential(
 )
 train(net, F.cross_entropy, images[:1500], masks[:1500], 3 if args.quick else 300)
 
-batches = images[: 8 if args.quick else 400].split(8)
-model = vp.auto(net, batches, tolerance=0.25, seconds=args.seconds)
-print(model.report)
+model = vp.convert(net, method="points", samples=8)
+batches = images[: 40 if args.quick else 400].split(8)
+vp.calibrate(model, batches, class_dim=1, seconds=args.seconds)
 with torch.no_grad():
-    result = model.classify(images[-5:], class_dim=1)
+    result = model.classify(images[-5:])
+    sampled = vp.convert(net, method="sampling", samples=100).classify(images[-5:])
 
 rows = {
     "input": images[-5:, 0],
     "probability of ink": result.probabilities[:, 1],
-    "mutual information": result.mutual_information,
+    "BALD, 8 points": result.mutual_information,
+    "BALD, 100 samples": sampled.mutual_information,
 }
-figure, grid = plt.subplots(3, 5, figsize=(9, 5.4), layout="constrained")
+information = {"cmap": "magma", "vmin": 0, "vmax": sampled.mutual_information.max()}
+figure, grid = plt.subplots(4, 5, figsize=(9, 7.2), layout="constrained")
 for axes, (title, maps) in zip(grid, rows.items(), strict=True):
     for axis, values in zip(axes, maps, strict=True):
-        axis.imshow(values, cmap="magma" if "information" in title else "gray")
+        axis.imshow(values, **(information if "BALD" in title else {"cmap": "gray"}))
         axis.set(xticks=[], yticks=[])
     axes[0].set_ylabel(title)
 save(figure, args)
