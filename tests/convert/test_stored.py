@@ -37,7 +37,7 @@ def test_released_pickles_states_and_programs(folder):
     fresh.load_state_dict(states["calibrated"])
     assert_all_same(fresh(x), results["calibrated"])
     for name in states.keys() - {"calibrated", "adjoint", "layers"}:  # these store their options
-        fresh = convert(make.net()[:5])
+        fresh = make.ensemble() if name == "ensemble" else convert(make.net()[:5])
         if name == "conformal":
             fresh = vp.Conformal(fresh)
         fresh.load_state_dict(states[name])

@@ -2,7 +2,8 @@
 
 format-1 was written by commit d783c13 with torch 2.11, and holds the first three models only.
 format-2 was written by commit 6631d55 with torch 2.14, and holds the first six.
-format-3 was written by version 0.2.0 with torch 2.14. Never write a folder again.
+format-3 was written by version 0.2.0 with torch 2.14, and holds the first eight.
+format-4 was written by version 0.3.0 with torch 2.14. Never write a folder again.
 """
 
 import sys
@@ -26,6 +27,10 @@ def predictor(batches):
     return vp.conformal(vp.convert(net()[:5], rho=0.1, check=False), labelled, progress=False)
 
 
+def ensemble():
+    return vp.ensemble([net()[:5], vp.convert(net()[:5], method="forward", check=False)])
+
+
 def save_program(model, x, path):
     program = torch.export.export(model, (x,))
     for part in program.graph_module.modules():
@@ -42,6 +47,8 @@ def main(folder):
     batches = torch.randn(640, 2, 5).split(64)
     channels = vp.convert(net()[:5], rho=1.0, approx="taylor")  # for a fit to improve on
     assert vp.calibrate(channels, batches, per="channel", seconds=20, progress=False).is_stored
+    points = vp.convert(net()[:5], method="points", samples=4)
+    assert vp.calibrate(points, batches, seconds=20, progress=False).is_stored
     models = {
         "calibrated": calibrated,
         "adjoint": vp.convert(net()[:5], method="adjoint", weight_var={"4.bias": torch.ones(3)}),
@@ -53,6 +60,8 @@ def main(folder):
         "auto": vp.auto(net()[:5], batches, tolerance=0.2, seconds=20, seed=1, progress=False),
         "checked": vp.convert(net()[:5]),
         "conformal": predictor(batches),
+        "points": points,
+        "ensemble": ensemble(),
     }
     models["checked"](batches[0])  # which settles its verdict
     torch.save(
@@ -60,7 +69,7 @@ def main(folder):
     )
     torch.save(models, folder / "models.pt")
     torch.save({name: model.state_dict() for name, model in models.items()}, folder / "states.pt")
-    for name in ("calibrated", "channels", "layers", "conformal"):
+    for name in ("calibrated", "channels", "layers", "conformal", "points"):
         save_program(models[name], x, folder / f"{name}.pt2")
 
 
