@@ -163,7 +163,8 @@ def agreement(evidence: Sequence[Evidence]) -> Agreement:
     gaussian = 0.5 / (count - 1)
     noise = min(noise, 3 * gaussian)
     std, shift = max(total - noise, 0.0), max(shift, 0.0)
-    independent = float(rows[:, 0].clamp_max(_VALUES_PER_ROW).sum())
+    per_row = (rows[:, 0] / (4 * _WIDE_ROW)).clamp(_VALUES_PER_ROW, 4 * _VALUES_PER_ROW)
+    independent = float(rows[:, 0].minimum(per_row).sum())  # a large image's parts count apart
 
     def margin(square: float, by_row: Tensor, own: float) -> float:
         between_rows = float(weights.square() @ (by_row - weights @ by_row).square())
