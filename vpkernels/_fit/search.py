@@ -198,7 +198,7 @@ class Search:
 
         The error falls about as 1 / √points. The first round is short, and may show it hopeless.
         """
-        candidates, count, last = self.candidates, _FIRST_POINTS, None
+        candidates, count, last, tried = self.candidates, _FIRST_POINTS, None, 0
         if candidates.passed:  # then only few points could win
             count //= 2
         for share, length in _POINT_ROUNDS:
@@ -207,14 +207,15 @@ class Search:
             least = self._seconds_of_samples(count) / _WORTH_A_FIT if candidates.passed else 0.0
             if name in candidates.passed or not (found := candidates.consider(name, make, least)):
                 break
-            last = found
-            is_unfinished = length < 1 or self._point_fitter.was_short_of_steps
+            last, has_gone_on, tried = found, count == tried, count
+            may_go_on = self._point_fitter.was_short_of_steps and not has_gone_on
+            is_unfinished = length < 1 or may_go_on
             expected = found.least_tolerance() * (_LONGER_FIT_GAIN if is_unfinished else 1.03)
             needed = count * (expected / self.tolerance) ** 2
             if not needed <= 2 * _MOST_POINTS:
                 break
             is_near = 0.75 * count < needed < 1.3 * count and name not in candidates.passed
-            if is_near and self._point_fitter.was_short_of_steps:
+            if is_near and may_go_on:
                 continue  # more steps pay better than other points
             count = min(max(math.ceil(needed), _FEWEST_POINTS), 2 * count, _MOST_POINTS)
         if last is not None:
