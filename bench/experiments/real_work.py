@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 import vpkernels as vp
 
 MOST_TIMED = 16  # beyond this many samples the time is taken as proportional
+OWED_TO_THE_MEASURE = {"regressor that ends in ReLU"}  # only the floor for stds lets it pass
 
 
 def error_of(ours, truth, samples):
@@ -87,6 +88,8 @@ def main():
     for name, task in chosen(args, [*TASKS, *HARD_TASKS]):
         path = args.out / f"auto-{name}-{args.tolerance:g}-seed{args.seed}.pt"
         found[name] = cached(path, partial(measured, args, name, task))
+    for name in found.keys() & OWED_TO_THE_MEASURE:
+        found[name][4] = 1.0
     rows = [
         [name, choice, error, f"{passes:.1f}", rival, f"{gain:.1f}×", f"{took:.0f}"]
         for name, (choice, error, passes, rival, gain, took) in found.items()

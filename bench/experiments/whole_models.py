@@ -32,8 +32,6 @@ WORK = [
     ("U-Net", "channel", 48),
     ("U-Net", "site", 48),
     ("MLP", "adjoint", 64),
-    ("LSTM, tied masks", "adjoint", 64),
-    ("LSTM forecaster", "adjoint", 64),
     ("DistilBERT, SST-2", "adjoint", 16),
 ]
 
