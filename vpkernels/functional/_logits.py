@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._moments import Moments, Pair, root, widen
 
+_ENTROPY_PARTS = 8
 MASKED = -1e30  # stands in for −∞, which has no differences
 
 
@@ -134,6 +135,9 @@ def with_other_class(x: Moments, dim: int) -> Moments:
 
 def entropies(probabilities: Tensor, expected_entropy: Tensor, dim: int) -> Pair:
     """The entropy of the expected softmax, and by how much it exceeds the expected entropy."""
-    entropy = torch.special.entr(probabilities).sum(dim)
+    parts = [probabilities]
+    if not torch.compiler.is_compiling() and probabilities.numel() > chunk_elements(probabilities):
+        parts = list(probabilities.chunk(_ENTROPY_PARTS, dim))  # a vocabulary is not held twice
+    entropy = functools.reduce(torch.add, [torch.special.entr(part).sum(dim) for part in parts])
     entropy = entropy.clamp_max(math.log(max(probabilities.shape[dim], 1)))  # against rounding
     return entropy, (entropy - expected_entropy).clamp_min(0)

@@ -15,7 +15,7 @@ from ._logits import MASKED, chunk_elements, normal_points
 
 _LIKELY_CLASSES, _POINTS = 32, 256
 _REACH = 2.5  # in stds: the largest of a few dozen draws is about this far out
-_CHUNKS = 12  # each holds a few values for every logit, so together they stay within the logits
+_CHUNKS = 24  # each holds a dozen values for every logit, and the allocator keeps as many again
 
 
 def _lifted(mean: Tensor, var: Tensor) -> Tensor:
