@@ -8,7 +8,7 @@ class Refusal(Exception):
     """
 
     def __init__(self, message: str) -> None:
-        super().__init__(message)
+        """Exception keeps the message by itself, and Dynamo cannot trace its `__init__`."""
 
 
 class SharedNoise(Refusal, ValueError):

@@ -163,8 +163,8 @@ def test_one_forward_serves_training_and_evaluation(is_compiled):
         out = out.view(out.size(0), -1, 3).transpose(1, 2)[..., -2:]
         return s.head(torch.flatten(out, 1))[:, 0]
 
-    lstm = vp.nn.LSTM(4, 3, batch_first=True, input_dropout=0.2)
-    net, x = Forward(forward, lstm=lstm, head=vp.nn.Linear(6, 1)), torch.randn(2, 5, 4)
+    lstm = vp.nn.LSTM(4, 3, rho=0, batch_first=True, input_dropout=0.2)
+    net, x = Forward(forward, lstm=lstm, head=vp.nn.Linear(6, 1, rho=0)), torch.randn(2, 5, 4)
     assert net.train()(x).shape == (2,)
     net.eval()
     mean, var = (torch.compile(net, fullgraph=True, backend="eager") if is_compiled else net)(x)
@@ -177,5 +177,5 @@ def test_what_moments_cannot_do_raises_with_advice():
     assert x[2].shape == x[0, ...].shape == x[-1].shape == (2,)
     with pytest.raises(TypeError, match=r"\.var for the field"):
         x[1]
-    with pytest.raises(AttributeError, match=r"'sum'.*vp\.functional"):
-        x.sum()
+    with pytest.raises(AttributeError, match=r"'sin'.*vp\.functional"):
+        x.sin()
