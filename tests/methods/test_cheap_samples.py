@@ -8,7 +8,7 @@ from truth import Forward, assert_near, assert_same, convert
 
 import vpkernels as vp
 from vpkernels._fit import automatic, search
-from vpkernels._methods import layout
+from vpkernels._rules.core import layout
 
 pytestmark = pytest.mark.host_only
 

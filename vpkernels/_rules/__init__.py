@@ -25,6 +25,7 @@ from .core.errors import (
     UnsupportedObject,
     describe,
 )
+from .core.layout import channels_last, gains_from_channels_last, in_one_layout, with_torchs_strides
 from .core.method import (
     Calibration,
     Call,
@@ -94,9 +95,12 @@ __all__ = [
     "Wanted",
     "active",
     "assign",
+    "channels_last",
     "check_samples",
     "class_probabilities",
     "describe",
+    "gains_from_channels_last",
+    "in_one_layout",
     "is_plain",
     "is_random",
     "is_write",
@@ -115,5 +119,6 @@ __all__ = [
     "settled",
     "shares_memory",
     "user_targets",
+    "with_torchs_strides",
     "withheld_objects",
 ]

@@ -21,14 +21,17 @@ from ..._rules import (
     Role,
     Source,
     Uncertain,
+    channels_last,
+    gains_from_channels_last,
+    in_one_layout,
     is_plain,
     leaves,
     map_leaves,
     name_of,
+    with_torchs_strides,
 )
 from ...functional._recurrent import cell_step
 from ...nn._stack import Packed, Result, Stack, propagate_stack
-from ..layout import channels_last, gains_from_channels_last, in_one_layout, with_torchs_strides
 from ..moments import MomentMethod, Payload, noise_moments
 from .deferred import DeferredMap, deferred_map
 from .functions import elementwise, forget_functions

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import quiet_vmap
-from ..._rules import Call, Uncertain, is_plain, named
+from ..._rules import Call, Uncertain, channels_last, gains_from_channels_last, is_plain, named
 from ...nn._stack import Packed, Stack, certain_stack, sample_stack
-from ..layout import channels_last, gains_from_channels_last
 from .tape import Batched, Unbatchable
 
 # Given one stacked operand first, these treat the samples as they do any leading axis.

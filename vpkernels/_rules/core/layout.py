@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._backends.backend import is_channels_last
-from .._moments import Moments
-from .._rules import Uncertain, is_plain, like_of
+from ..._backends.backend import is_channels_last
+from ..._moments import Moments
+from .value import Uncertain, is_plain, like_of
 
 _LEAST_ELEMENTS = 1 << 16  # with fewer, keeping track of two layouts costs more than it saves
 
