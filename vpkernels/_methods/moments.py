@@ -46,6 +46,18 @@ class Payload:
         return self.source
 
 
+def on_means(formula: OnMoments, operands: tuple, op: str | None) -> Callable[..., Tensor]:
+    """A linear formula as a function of plain tensors, which stand for these operands."""
+    are_uncertain = [isinstance(x, Uncertain) for x in operands]
+
+    def step(*means: Any) -> Tensor:
+        pairs = zip(means, are_uncertain, strict=True)
+        given = [Moments(x, torch.zeros_like(x)) if is_own else x for x, is_own in pairs]
+        return formula(*given, **({} if op is None else {"rho": 0.0})).mean
+
+    return step
+
+
 def noise_moments(source: Source, x: Any) -> Moments:
     """For a draw that is applied to each element by itself."""
     if source.distribution is Distribution.BERNOULLI:

@@ -32,7 +32,7 @@ from ..._rules import (
 )
 from ...functional._recurrent import cell_step
 from ...nn._stack import Packed, Result, Stack, propagate_stack
-from ..moments import MomentMethod, Payload, noise_moments
+from ..moments import MomentMethod, Payload, noise_moments, on_means
 from .deferred import DeferredMap, deferred_map
 from .functions import elementwise, forget_functions
 from .fusion import run_sequence
@@ -166,13 +166,7 @@ class Forward(MomentMethod):
         return self._following(out, operands, move) if is_single else out
 
     def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
-        are_uncertain = [isinstance(x, Uncertain) for x in operands]
-
-        def step(*means: Any) -> Tensor:
-            pairs = zip(means, are_uncertain, strict=True)
-            given = [Moments(x, torch.zeros_like(x)) if is_own else x for x, is_own in pairs]
-            return formula(*given, **({} if op is None else {"rho": 0.0})).mean
-
+        step = on_means(formula, operands, op)
         return self._following(super().linear(formula, *operands, op=op), operands, step)
 
     def softmax(self, x: Uncertain, dim: int, log: bool) -> Uncertain:

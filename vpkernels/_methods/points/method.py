@@ -28,6 +28,7 @@ from ..._rules import (
     named,
 )
 from ...nn._stack import Packed, Stack, certain_stack
+from ..moments import on_means
 from ..sampling.base import Sampler, Samples
 from ..sampling.stacked import Stacked
 from ..sampling.tape import Batched
@@ -163,14 +164,7 @@ class Points(Sampler):
         return rule.is_exact or rule.draws_mask or (has_mask and rule.takes_masks)
 
     def linear(self, formula: OnMoments, *operands: Any, op: str | None = None) -> Uncertain:
-        are_uncertain = [isinstance(x, Uncertain) for x in operands]
-
-        def mean(*values: Any) -> Tensor:
-            pairs = zip(values, are_uncertain, strict=True)
-            given = [Moments(x, torch.zeros_like(x)) if is_own else x for x, is_own in pairs]
-            return formula(*given, **({} if op is None else {"rho": 0.0})).mean
-
-        return self.move(mean, *operands)
+        return self.move(on_means(formula, operands, op), *operands)
 
     def product(self, a: Any, b: Any, contraction: Callable[..., Tensor] | None) -> Uncertain:
         return self.move(contraction or torch.mul, a, b)
