@@ -1,6 +1,7 @@
 """What the spot check adds to a call and to a training step, averaged over 1,000 of each."""
 
 import time
+import warnings
 
 import torch
 from torch import nn
@@ -29,7 +30,8 @@ def times_in_turns(calls):
 
 
 def training_step(width, x, check):
-    model = vp.convert(mlp(width), check=check)
+    """The method is named, or training would move the checked model alone over to sampling."""
+    model = vp.convert(mlp(width), method="forward", check=check)
     optimiser = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
 
     def step():
@@ -44,6 +46,7 @@ def training_step(width, x, check):
 
 def main():
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "The forward method is far")
     print("| MLP | a steady call | its slowest, in more passes | a training step |")
     print("| --- | --- | --- | --- |")
     for width, rows in ((64, 32), (256, 64), (1024, 256)):

@@ -20,6 +20,8 @@ _CONSTANTS = {bool, int, float, str, type(None)}
 
 
 def _identity_of(value: Any) -> Hashable:
+    if type(value) is Tensor and (rank := value.dim()):  # the usual case, which must be quick
+        return False, rank, value.dtype
     if isinstance(value, Tensor | Moments):
         mean = value.mean if isinstance(value, Moments) else value
         is_number = mean.dim() == 0 and mean.is_cpu and not mean.requires_grad

@@ -22,6 +22,11 @@ def _few_values(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((count,), ((span - 1) // max(count - 1, 1),))
 
 
+def _in_place(view: Tensor) -> np.ndarray:
+    """The view's bytes where they lie. `Tensor.numpy` would forbid resizing the user's tensor."""
+    return np.from_dlpack(view.unsqueeze(1).view(torch.uint8))
+
+
 def _is_readable(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_complex())
     return (
@@ -51,10 +56,21 @@ class Fingerprint:
         self.is_on_one_gpu = {t.device.type for t in self.tensors} == {"cuda"}
         self.is_on_one_gpu &= len({tensor.device for tensor in self.tensors}) == 1
         self.starts = np.cumsum([0, *map(len, self.views)])[:-1]
+        is_plain = self.is_on_host and all(type(view) is Tensor for view in self.views)
+        is_plain = is_plain and len(self.stored) == len(self.tensors)
+        self.arrays = [_in_place(view) for view in self.views] if is_plain else None
+        self.last_bytes: list[bytes] | None = None
 
     def _read(self) -> np.ndarray:
         views = self.views if self.is_on_host else [view.cpu() for view in self.views]
         return torch.cat(views).float().numpy() if views else np.zeros(0, np.float32)
+
+    def _read_on_host(self) -> np.ndarray:
+        """Comparing bytes takes a tenth of the time of reading the values, so it comes first."""
+        if self.arrays is None:
+            return self._read()
+        before, self.last_bytes = self.last_bytes, [array.tobytes() for array in self.arrays]
+        return self.values if before == self.last_bytes else self._read()
 
     def _read_without_waiting(self) -> np.ndarray:
         """The values that the last look sent for, if they have arrived."""
@@ -75,7 +91,7 @@ class Fingerprint:
         if has_moved:
             self._bind()
         if self.is_on_host:
-            values = self._read()
+            values = self._read_on_host()
         else:  # other accelerators than CUDA's have only their counters and the periodic draws
             values = self._read_without_waiting() if self.is_on_one_gpu else self.values
         is_same = versions == self.versions and values.tobytes() == self.values.tobytes()
@@ -89,7 +105,8 @@ class Fingerprint:
         with np.errstate(all="ignore"):
             squares = np.square([self.values - values, self.values, values], dtype=np.float64)
             moved, now, then = np.sqrt(np.add.reduceat(squares, self.starts, axis=1))
-            least = _LEAST_SIZE * np.sqrt(_SAMPLED * np.median(squares[1]))
+            median = np.sort(squares[1])[len(values) // 2]  # np.median takes five times as long
+            least = _LEAST_SIZE * np.sqrt(_SAMPLED * median)
             return bool((moved > _FAR * (now + then + least)).any())
 
     def digest(self) -> list:

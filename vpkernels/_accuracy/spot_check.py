@@ -30,7 +30,7 @@ from .targets import Target
 from .verdict import Verdict
 
 SETTLING_ROWS = 8
-_DRAWS_EVERY = 32  # calls
+_DRAWS_EVERY = 48  # calls; with 16 more while there is doubt, a drift is found within 64
 # Full checks of new computations, outside training and in it, and how they are earned back.
 _CREDIT, _CALLS_PER_CREDIT = {False: 12.0, True: 4.0}, 8
 _AT_REST = {False: 2, True: 64}  # calls of one computation; training may add up that many gradients
@@ -144,8 +144,9 @@ class SpotCheck:
         if self._modules and not modules <= self._modules:
             return True
         if record.is_checked:
-            earned = 0 if is_training else 1 / _CALLS_PER_CREDIT
-            self._credit = {k: min(left + earned, _CREDIT[k]) for k, left in self._credit.items()}
+            if not is_training and self._credit != _CREDIT:
+                for kind, left in self._credit.items():
+                    self._credit[kind] = min(left + 1 / _CALLS_PER_CREDIT, _CREDIT[kind])
             return False
         if self._credit[is_training] >= 1:
             self._credit[is_training] -= 1
