@@ -52,6 +52,11 @@ class Measurement(NamedTuple):
             return Finding.TOO_FAR_ELSEWHERE
         return Finding.TOO_NEAR if self.least_tolerance() > tolerance else Finding.PASSED
 
+    def lacks_only_evidence(self, tolerance: float) -> bool:
+        """Whether it is too near, but would pass if its error were known to be as measured."""
+        would_pass = _HEADROOM * self.errors.error(SURENESS / 3) <= tolerance
+        return would_pass and self.finding(tolerance) is Finding.TOO_NEAR
+
     def least_tolerance(self) -> float:
         """The one at which it would pass."""
         others = self.errors.worst_column / 2, self.disturbed_error / 2
@@ -107,8 +112,7 @@ class Candidates:
             if (took := self._first_seconds(model)) > 0.2 + _HOPELESS * self.seconds_to_beat:
                 self.skip(name, f"it takes {took / self.seconds_to_beat:.0f} times as long")
                 return None
-            errors = self.judge.measure(ModelAdapter(model, self.goal.target).outputs)
-            found = Measurement(*errors, self.seconds_of(model))
+            found = self._measurement(model)
         except (Refusal, NotFinite, torch.OutOfMemoryError) as cause:
             what = "refused" if isinstance(cause, Refusal) else "failed"
             self.lines[name] = Candidate(name, f"{what}: {cause}")
@@ -116,6 +120,15 @@ class Candidates:
             return None
         self.add(name, model, found, found.finding(self.goal.tolerance))
         return found
+
+    def _measurement(self, model: Converted) -> Measurement:
+        """A candidate that would be the fastest so far gets more evidence if it lacks only that."""
+        outputs, seconds = ModelAdapter(model, self.goal.target).outputs, self.seconds_of(model)
+        while True:
+            found = Measurement(*self.judge.measure(outputs), seconds)
+            may_win = seconds < self.seconds_to_beat and found.lacks_only_evidence(self.goal.tolerance)
+            if not (may_win and self.judge.double_the_evidence(self.budget)):
+                return found
 
     def _first_seconds(self, model: Converted) -> float:
         """The time of one call. A slow one is made again, since it may have compiled kernels."""

@@ -114,10 +114,13 @@ class Budget:
     def seconds_left(self) -> float:
         return self.deadline[0] - time.perf_counter()
 
-    def is_spent(self) -> bool:
-        if is_spent := self.seconds_left() < 0:
+    def has_time_for(self, seconds: float) -> bool:
+        if not (has_time := seconds <= self.seconds_left()):
             self.notes.append(_OUT_OF_TIME)
-        return is_spent
+        return has_time
+
+    def is_spent(self) -> bool:
+        return not self.has_time_for(0.0)
 
     def countdown(self) -> Callable[[], float]:
         """A function that gives 1 until a quarter of the time that is left now remains.

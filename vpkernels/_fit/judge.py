@@ -1,10 +1,11 @@
 """Held-out rows with their sampled moments, against which `vp.auto` measures its candidates."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from .._accuracy import Agreement, worst
+from .._accuracy import Agreement, Halves, pooled, worst
 from .._convert import bar
 from .._moments import Moments
 from .._reference import Inputs
@@ -14,6 +15,7 @@ from .sampled_reference import ReferenceSampler
 
 LEAST_VALUES = 8  # of each output, among the held-out rows
 SURENESS = 1.5  # an error counts as so many standard errors larger than it was measured to be
+_MOST_DOUBLINGS = 2
 
 
 def _is_finite(example: Example) -> bool:
@@ -31,14 +33,16 @@ class Judge:
         budget: Budget,
         progress: bool,
     ) -> None:
-        self.samples = samples
+        self.reference, self.samples, self.progress = reference, samples, progress
         self.held: list[Example] = []
+        began = time.perf_counter()
         for example in bar(held, progress, desc="reference", unit="batch"):
             is_enough = self.held and min(self._values()) >= LEAST_VALUES
             if is_enough and (samples * (len(self.held) + 1) > budget.passes or budget.is_spent()):
                 break
-            self.held.append(example._replace(halves=reference.halves(example.inputs, samples)))
-            self._check(self.held[-1])
+            self._add(example)
+        self._spare, self._seconds = held[len(self.held) :], time.perf_counter() - began
+        self._doublings = 0
         require_noise(self.held)
         if min(self._values()) < LEAST_VALUES:
             raise ValueError(
@@ -52,7 +56,7 @@ class Judge:
         self.disturbed: dict[str, Example] = {}
         self.notes: list[str] = []
         for name, inputs in disturbed(self.held[0].inputs, 0).items():
-            self._add_disturbed(reference, name, inputs, max(samples // 4, 32))
+            self._add_disturbed(name, inputs, max(samples // 4, 32))
 
     def _values(self) -> list[int]:
         counts = [
@@ -60,18 +64,39 @@ class Judge:
         ]
         return [sum(by_batch) for by_batch in zip(*counts, strict=False)]
 
-    def _check(self, example: Example) -> None:
+    def _add(self, example: Example) -> None:
+        example = example._replace(halves=self.reference.halves(example.inputs, self.samples))
         if not example.halves:
             raise ValueError("the model has no floating-point output")
         if not _is_finite(example):
             raise ValueError("the model's own samples are not finite: check it and the batches")
+        self.held.append(example)
 
-    def _add_disturbed(
-        self, reference: ReferenceSampler, name: str, inputs: Inputs, samples: int
-    ) -> None:
+    def _with_twice_the_samples(self, example: Example) -> Example:
+        """All samples so far become one half, and as many new ones the other."""
+        pairs = zip(example.halves, self.reference.halves(example.inputs, self.samples), strict=True)
+        counts = self.samples, self.samples
+        halves = [Halves((pooled(old), pooled(new)), counts, old.axis) for old, new in pairs]
+        return example._replace(halves=halves)
+
+    def double_the_evidence(self, budget: Budget) -> bool:
+        """By more rows while there are some, and then by more samples. Returns whether it did."""
+        if self._doublings == _MOST_DOUBLINGS or not budget.has_time_for(self._seconds):
+            return False
+        self._doublings, self._seconds, count = self._doublings + 1, 2 * self._seconds, len(self.held)
+        if 2 * len(self._spare) >= count:
+            added, self._spare = self._spare[:count], self._spare[count:]
+            for example in bar(added, self.progress, desc="more reference", unit="batch"):
+                self._add(example)
+        else:
+            held = bar(self.held, self.progress, desc="more reference", unit="batch")
+            self.held, self.samples = list(map(self._with_twice_the_samples, held)), 2 * self.samples
+        return True
+
+    def _add_disturbed(self, name: str, inputs: Inputs, samples: int) -> None:
         """A model that cannot take this disturbance is spared it, and the report says so."""
         try:
-            example = Example(inputs, reference.halves(inputs, samples))
+            example = Example(inputs, self.reference.halves(inputs, samples))
             reason = None if _is_finite(example) else "its outputs are not finite"
         except torch.OutOfMemoryError:
             raise
