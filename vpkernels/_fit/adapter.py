@@ -15,6 +15,7 @@ from .._moments import Moments, zero_var
 from .._reference import Inputs, ModelCopy, PlanCache, check_modules, cloned, deep_copy
 from .._rules import Observer, Options, PointSet, Request, map_leaves, moments_in
 from ..nn._base import HasRho, HasTerms, Switchable, propagate
+from .wide_outputs import thinned
 
 
 def _as_moments(output: Any) -> Any:
@@ -110,8 +111,8 @@ class ModelAdapter:
     def outputs(self, inputs: Inputs, fit: Fit | None = None) -> list[Moments]:
         """The moments that are judged, under this calibration or the present one."""
         if self.engine is None:
-            return moments_in(self.run(*inputs, fit))
-        return self.target.estimate(self.engine.run, inputs, self._request(fit))
+            return thinned(moments_in(self.run(*inputs, fit)))
+        return thinned(self.target.estimate(self.engine.run, inputs, self._request(fit)))
 
     def run(
         self,

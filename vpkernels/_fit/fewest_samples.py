@@ -12,6 +12,7 @@ from .._moments import Moments
 from .._seeding import Generators, next_key
 from .examples import Budget, Example
 from .judge import SURENESS, Judge
+from .wide_outputs import thinned
 
 MOST_SAMPLES = 10000
 _TRIAL_SAMPLES, _MARGIN = 16, 1.2
@@ -56,7 +57,7 @@ class SamplingTrial:
         for example in examples:
             outputs = self.target.estimate(self.model.engine.run, example.inputs, request)
             plan = self.model.engine.estimator.plans.plan_for(example.inputs)
-            outputs = self.target.without_padding(plan, example.inputs, outputs)
+            outputs = thinned(self.target.without_padding(plan, example.inputs, outputs))
             by_example.append([example.counted(y) for y in outputs])
         return [_joined(parts) for parts in zip(*by_example, strict=True)]
 

@@ -26,6 +26,7 @@ from .._reference import (
 from .._rules import Options, Request, Wanted, make_options, moments_in
 from .._seeding import Generators
 from .timing import nominal_seconds
+from .wide_outputs import thinned
 
 _WITNESSES = 12  # samples of the plain loop that the batched ones must agree with
 
@@ -83,7 +84,7 @@ class ReferenceSampler:
             output = self.moments(inputs, count, None, is_stratified, then)[0]
             # Stratified samples have a mean about as close as that of three times as many.
             half = judged(moments_in(output), count * (3 if is_stratified else 1))
-            both.append(self.target.without_padding(plan, inputs, half))
+            both.append(thinned(self.target.without_padding(plan, inputs, half)))
         axes = self.target.column_axes(plan, both[0])
         return [Halves((a, b), counts, axis) for a, b, axis in zip(*both, axes, strict=True)]
 

@@ -17,6 +17,7 @@ from ..._reference import Inputs
 from ..._rules import Calibration, PointSet, Request
 from ..adapter import ModelAdapter
 from ..examples import Budget, Example
+from ..wide_outputs import thinned
 from .free import FreePoints
 from .rows import in_pieces, separable_rows
 from .survey import Survey
@@ -80,7 +81,7 @@ class PointFitter:
             request = request._replace(is_small=True, keeps_graph=torch.is_grad_enabled())
             return estimator.run(estimator.plans.plan_for(inputs), inputs, request)
 
-        return target.estimate(run, inputs, request)
+        return thinned(target.estimate(run, inputs, request))
 
     def _plan(self, count: int, budget: Budget, most_steps: int) -> tuple[int, list[Example]]:
         """The number of steps, and what they run on. A small budget goes to steps of fewer rows."""
