@@ -1,4 +1,4 @@
-// Counter-based dropout masks, for host and device. vpkernels/_backends/reference/masks.py defines them.
+// Counter-based dropout masks, for host and device. vpkernels/_formulas/masks.py defines them.
 #pragma once
 
 #include "problems.h"

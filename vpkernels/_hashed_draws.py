@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends.reference.masks import hashed_uniform, mixed
 from ._compat import named_arguments
+from ._formulas.masks import hashed_uniform, mixed
 
 aten = torch.ops.aten
 _BERNOULLI = aten.bernoulli, aten.bernoulli_

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._backends.backend import Backend, Route
 from ._backends.problems import AffineProblem, Problem, StepsProblem
 from ._backends.race import RacingBackend
-from ._backends.reference.recurrent import Layer, State
+from ._formulas.recurrent import Layer, State
 from ._ops import dispatch
 from ._options import EXACT, LSTM, RELU, Activation
 

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from ._backends.reference.affine import checked_variance
+from ._formulas.affine import checked_variance
 from ._moments import Moments, Pair, widen
 from .functional._checks import Value, check_like, non_negative, pair
 from .functional._logits import entropies, gaussian_logits

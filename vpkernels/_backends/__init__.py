@@ -1,1 +1,1 @@
-"""The implementations of the ops: `reference` defines them, the others are fused kernels."""
+"""The fused kernels, and the routes by which a problem reaches the fastest of them."""

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formulas import recurrent
+from .._formulas.affine import Planes, Rho
+from .._formulas.recurrent import Layer, State
 from .._moments import Pair, widen
 from .._options import GATE_COUNTS, IDENTITY, NO_ACTIVATION, Activation
 from . import precision
@@ -29,9 +32,6 @@ from .problems import (
     split_rho,
     whole_rho,
 )
-from .reference import recurrent
-from .reference.affine import Planes, Rho
-from .reference.recurrent import Layer, State
 
 Route = Callable[[Problem], None]
 PullBack = Callable[[slice, Tensor], Sequence[Any]]

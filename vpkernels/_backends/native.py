@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._compat import current_stream
+from .._formulas.affine import Rho, without_autocast
 from .._moments import Pair
 from .._options import GRU, IDENTITY, LSTM, NO_ACTIVATION
 from . import problems, vendor
 from .backend import Backend, PullBack, Route, dense, empty_moments
 from .problems import AffineBackwardProblem, AffineProblem, Problem, StepsProblem
 from .processor import Bfloat16, Maker, Processor
-from .reference.affine import Rho, without_autocast
 
 try:
     from .. import _native as extension  # type: ignore[attr-defined]

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._compat import autograd_inside_op
+from .._formulas import activations, affine, curves, masks, norm, pooling, recurrent, softmax
+from .._formulas.affine import Planes
 from .._moments import Pair, widen
 from .._options import GRU, LSTM, RELU, RNN_TANH, TANH
 from . import problems
 from .backend import Backend, Route, solve_steps
 from .problems import Problem, whole_rho
-from .reference import activations, affine, curves, masks, norm, pooling, recurrent, softmax
-from .reference.affine import Planes
 
 
 def _store(targets: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> None:

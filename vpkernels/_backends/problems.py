@@ -12,8 +12,8 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
+from .._formulas.affine import Rho
 from .._options import Activation
-from .reference.affine import Rho
 
 
 class ActivationProblem(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formulas.recurrent import Layer, State
 from .._moments import widen
 from .._options import GRU, IDENTITY, LSTM
 from .backend import Backend, dense, empty_moments
 from .problems import CellBackwardProblem, split_rho
-from .reference.recurrent import Layer, State
 
 
 def _shifted_by_one_step(first: Tensor, after: Tensor, sizes: list[int], reverse: bool) -> Tensor:

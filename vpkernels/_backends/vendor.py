@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._formulas.affine import dropout_var, std_of, without_autocast
 from .._moments import Pair
 from .backend import PullBack, Route
 from .problems import AffineBackwardProblem, AffineProblem, StagedProblem, products, whole_rho
-from .reference.affine import dropout_var, std_of, without_autocast
 
 _DERIVED_ELEMENTS = 1 << 20
 _TINY = torch.finfo(torch.float32).tiny

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
-from .._backends.reference.affine import std_of
+from .._formulas.affine import std_of
 from .._moments import Moments, widen
 from .._reference import tensors_in
 from ..functional._channels import Step, Terms

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional as vf
-from .._backends.reference.affine import Rho
+from .._formulas.affine import Rho
 from .._moments import Moments, widen, zero_var
 from .._rules import (
     Context,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.reference import activations as reference
+from .._formulas import activations as reference
 from .._moments import Pair
 from .._options import CUBATURE, IDENTITY, RELU, Activation
 from .autograd import gradients_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.reference import affine as reference
+from .._formulas import affine as reference
 from .._moments import widen
 from .dispatch import load
 from .rho import kernel_rho

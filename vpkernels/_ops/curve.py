@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._backends.reference import curves as reference
+from .._formulas import curves as reference
 from .._moments import Pair
 from .._options import Shape
 from .dispatch import choose, is_left_to_the_compiler

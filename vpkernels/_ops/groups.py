@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from .._backends.reference import norm as reference_norm
-from .._backends.reference import softmax as reference_softmax
+from .._formulas import norm as reference_norm
+from .._formulas import softmax as reference_softmax
 from .._moments import Pair, widen
 from .dispatch import choose, is_left_to_the_compiler
 from .fused import FusedOp

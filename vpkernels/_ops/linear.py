@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.reference import affine as reference
-from .._backends.reference.affine import Rho
+from .._formulas import affine as reference
+from .._formulas.affine import Rho
 from .._moments import Pair, widen
 from .._options import CUBATURE, IDENTITY, NO_ACTIVATION, Activation
 from .activation import activate, activation_backward

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._backends.reference import pooling as reference
+from .._formulas import pooling as reference
 from .._moments import Pair
 from .dispatch import choose
 from .fused import FusedOp

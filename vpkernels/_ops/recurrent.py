@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._backends.recurrent_backward import recurrent_backward
-from .._backends.reference import recurrent as reference
-from .._backends.reference.recurrent import Layer, State
 from .._compat import autograd_inside_op, is_exporting, is_surely
+from .._formulas import recurrent as reference
+from .._formulas.recurrent import Layer, State
 from .._moments import Pair
 from .._options import CUBATURE
 from .activation import activation_op

@@ -9,8 +9,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import Rho
 from .._compat import is_capturing
+from .._formulas.affine import Rho
 
 
 class _Copy:

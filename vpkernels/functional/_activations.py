@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference import smooth
-from .._backends.reference.activations import poison, two_point
-from .._backends.reference.normal import normal_cdf, normal_pdf
-from .._backends.reference.smooth import Elementwise
+from .._formulas import smooth
+from .._formulas.activations import poison, two_point
+from .._formulas.normal import normal_cdf, normal_pdf
+from .._formulas.smooth import Elementwise
 from .._moments import Moments, from_op, var_dtype, widen
 from .._ops.activation import activate
 from .._ops.curve import curve

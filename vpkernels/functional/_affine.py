@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference.affine import Rho, contract, is_autocast
 from .._compat import is_transformed
+from .._formulas.affine import Rho, contract, is_autocast
 from .._moments import Moments, from_op, shared, var_dtype, widen
 from .._ops import linear as ops
 from .._ops.dispatch import is_direct

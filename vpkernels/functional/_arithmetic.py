@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import (
+from .._formulas.affine import (
     Rho,
     bounded,
     contract,

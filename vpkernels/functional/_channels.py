@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.problems import DIRECTIONS
-from .._backends.reference.affine import small_linear, std_of, without_autocast
 from .._compat import is_transformed
+from .._formulas.affine import small_linear, std_of, without_autocast
 from .._moments import Moments, widen
 from .._ops.dispatch import choose, is_direct, load
 

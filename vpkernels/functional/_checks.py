@@ -5,8 +5,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import Rho, is_autocast
 from .._compat import has_storage, is_capturing, is_transformed
+from .._formulas.affine import Rho, is_autocast
 from .._moments import Moments, Pair, check_pair, var_dtype, zero_var
 from .._ops.dispatch import is_direct
 from .._ops.rho import for_graphs

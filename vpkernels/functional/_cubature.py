@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.reference.activations import poison
-from .._backends.reference.smooth import gauss_hermite, hermite_nodes
+from .._formulas.activations import poison
+from .._formulas.smooth import gauss_hermite, hermite_nodes
 from .._moments import Moments, Pair, widen
 from ._checks import Value, check_like, pair, unpack
 

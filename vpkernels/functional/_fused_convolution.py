@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._backends.backend import is_channels_last
 from .._backends.native import CpuBackend
-from .._backends.reference.affine import Rho
+from .._formulas.affine import Rho
 from .._moments import Moments
 from .._ops.dispatch import choose, is_direct, load
 from ._windows import Axis, per_axis, window_table

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference.affine import Rho, bounded
+from .._formulas.affine import Rho, bounded
 from .._moments import Moments
 from . import _pooling
 from ._checks import Value, checked_rho, pair

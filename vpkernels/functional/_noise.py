@@ -1,6 +1,6 @@
 """Noise sources. Masks shared over a channel or a word type have the same moments per element."""
 
-from .._backends.reference.affine import dropout_var
+from .._formulas.affine import dropout_var
 from .._moments import Moments, widen
 from ._checks import Value, fraction, non_negative, pair, unpack
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference.activations import poison
-from .._backends.reference.affine import Rho, bounded
-from .._backends.reference.pooling import PADDING, gather_taps, larger
+from .._formulas.activations import poison
+from .._formulas.affine import Rho, bounded
+from .._formulas.pooling import PADDING, gather_taps, larger
 from .._moments import Moments, Pair, from_op, shared, widen
 from .._ops.dispatch import choose, is_left_to_the_compiler
 from .._ops.layout import channels_first, prefers_channels_last

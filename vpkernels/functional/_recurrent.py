@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from .._backends.reference.affine import Rho
-from .._backends.reference.recurrent import Layer, State
+from .._formulas.affine import Rho
+from .._formulas.recurrent import Layer, State
 from .._moments import Moments, Pair, from_op, var_dtype
 from .._ops.recurrent import run_layer
 from .._options import GATE_COUNTS, GRU, LSTM, Approx, activation_for

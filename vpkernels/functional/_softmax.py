@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from .._backends.reference.activations import poison
-from .._backends.reference.softmax import leads, normalise
+from .._formulas.activations import poison
+from .._formulas.softmax import leads, normalise
 from .._moments import Moments, from_op, widen
 from .._ops import groups as ops
 from .._options import EXACT, TAYLOR, Approx, activation_for

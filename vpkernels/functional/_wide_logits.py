@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.reference.affine import std_of, without_autocast
+from .._formulas.affine import std_of, without_autocast
 from .._moments import Pair, widen
 from ._logits import MASKED, chunk_elements, normal_points
 

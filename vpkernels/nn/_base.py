@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.reference.affine import Rho
+from .._formulas.affine import Rho
 from .._moments import Moments, derived, shares_noise
 from .._ops.rho import hand_over
 from .._refusal import SharedNoise

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .. import functional as vf
-from .._backends.reference.affine import Rho
+from .._formulas.affine import Rho
 from .._moments import Moments
 from .._options import GRU, Approx, activation_for
 from ..functional._channels import Step

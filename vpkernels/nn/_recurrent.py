@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _options
-from .._backends.reference.affine import Rho
+from .._formulas.affine import Rho
 from .._moments import Moments, shared
 from .._options import Approx
 from ..functional._channels import Step

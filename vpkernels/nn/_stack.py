@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.reference.affine import Rho
 from .._compat import is_exporting
+from .._formulas.affine import Rho
 from .._moments import Moments
 from .._options import GATE_COUNTS, GRU, LSTM, RNN_RELU, RNN_TANH, Approx
 from ..functional._recurrent import Weights, rearranged, recurrent_layer

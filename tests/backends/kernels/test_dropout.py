@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vpkernels._backends.reference import masks
+from vpkernels._formulas import masks
 from vpkernels._ops.dropout import sampled_dropout
 
 

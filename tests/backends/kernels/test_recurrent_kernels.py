@@ -7,7 +7,7 @@ from truth import assert_as_sampled, assert_near, random_moments
 
 import vpkernels as vp
 from vpkernels import functional as vf
-from vpkernels._backends.reference import recurrent
+from vpkernels._formulas import recurrent
 
 NOISE = {"rho": 0.05, "input_dropout": 0.2, "recurrent_dropout": 0.1}
 

@@ -92,7 +92,7 @@ def dropout(
     x: tensor, out: tensor, size: tensor, sources: tensor, samples: tensor, first: tensor,
     strata: tensor, key: tensor, share: tensor, scale: tensor, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """As in reference/masks.py."""
+    """As in _formulas/masks.py."""
     at, key = block(tl.program_id(0), BLOCK), key.to(tl.uint32)
     element, left = (
         _mixed(at.to(tl.uint32) ^ key) + (at >> 32).to(tl.uint32),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._backends.reference.affine import Rho
+from ..._formulas.affine import Rho
 from ..._ops.rho import hand_over
 from ..._rules import Calibration, PointSet
 from ...functional._channels import Terms, following, loaded_terms, saved_terms

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import functional as vf
-from ..._backends.reference.pooling import fold_taps, gather_taps
+from ..._formulas.pooling import fold_taps, gather_taps
 from ..._moments import Moments, Pair, widen, zero_var
 from ..._ops.dispatch import backend
 from ..._rules import (

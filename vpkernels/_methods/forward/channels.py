@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import functional as vf
-from ..._backends.reference.affine import Rho, without_autocast
+from ..._formulas.affine import Rho, without_autocast
 from ..._moments import Moments, widen
 from ..._rules import Layer, OnMoments, Request, Role, Uncertain, like_of
 from ...functional._affine import keeps_positions

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._backends.reference.affine import is_autocast
+from ..._formulas.affine import is_autocast
 from ..._rules import LINEAR, Call, Deferred, Layer, Uncertain, is_plain
 from ...functional._fused_convolution import convolution_axes
 

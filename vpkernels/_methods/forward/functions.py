@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._backends.reference.activations import poison
-from ..._backends.reference.smooth import integrated
+from ..._formulas.activations import poison
+from ..._formulas.smooth import integrated
 from ..._moments import Moments, widen
 from ..._rules import Call, Deferred, NoRule, Role, Uncertain, named
 

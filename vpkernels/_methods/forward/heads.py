@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import functional as vf
-from ..._backends.reference.affine import without_autocast
+from ..._formulas.affine import without_autocast
 from ..._moments import Moments, root, widen
 from ..._rules import Layer
 from ...functional._logits import Logits, gaussian_logits, normal_points, square_root

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._backends.reference.affine import Rho
+from ..._formulas.affine import Rho
 from ..._moments import Moments
 from ..._rules import (
     TIMES_MATRIX,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._backends.reference.affine import std_of
+from ..._formulas.affine import std_of
 from ..._moments import Moments, widen
 from ..._rules import Readout
 from ...functional._channels import Step

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._backends.reference.affine import without_autocast
+from ..._formulas.affine import without_autocast
 from ..._moments import Moments, widen
 from ..._rules import Call, Uncertain, is_plain
 from .mapping import CONVOLUTIONS

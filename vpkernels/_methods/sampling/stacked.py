@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._backends.reference.masks import lattice_drops, mixed
+from ..._formulas.masks import lattice_drops, mixed
 from ..._rules import Call, Request, Uncertain
 from .base import Sampler, Samples, first_sample
 from .statistics import moments_of

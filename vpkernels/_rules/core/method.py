@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._backends.reference.affine import Rho
+from ..._formulas.affine import Rho
 from ..._moments import Moments
 from ..._options import Approx
 from ...functional._channels import Correction

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._backends.reference.affine import is_autocast, without_autocast
 from ..._compat import storageless
+from ..._formulas.affine import is_autocast, without_autocast
 from .scope import active
 
 

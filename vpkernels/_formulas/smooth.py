@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._moments import Pair, root
+from .._moments import Pair, root
 from .normal import MIXTURE, normal_cdf, normal_pdf
 
 Elementwise = Callable[[Tensor], Tensor]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._moments import Pair, root, widen
+from .._moments import Pair, root, widen
 from .activations import poison
 from .normal import normal_tail
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import is_any_autocast_enabled, is_surely
-from ..._moments import Pair, root, var_dtype, widen, zero_var
-from ..._options import Activation
+from .._compat import is_any_autocast_enabled, is_surely
+from .._moments import Pair, root, var_dtype, widen, zero_var
+from .._options import Activation
 from .activations import activate
 
 _TINY_PRODUCT = 1 << 17  # multiplications

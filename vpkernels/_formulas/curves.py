@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._moments import Pair, root, widen
-from ..._options import Shape
+from .._moments import Pair, root, widen
+from .._options import Shape
 from . import smooth
 from .activations import poison, relu
 from .normal import MIXTURE, mills_ratio, normal_cdf, normal_pdf, normal_tail

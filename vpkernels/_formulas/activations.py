@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._moments import Pair, root, widen
-from ..._options import (
+from .._moments import Pair, root, widen
+from .._options import (
     CUBATURE,
     GELU,
     IDENTITY,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import Stepped, Tensors, scan
-from ..._moments import Pair, product, widen
-from ..._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
+from .._compat import Stepped, Tensors, scan
+from .._moments import Pair, product, widen
+from .._options import GRU, LSTM, RELU, RNN_TANH, SIGMOID, TANH, Activation
 from .activations import activate
 from .affine import Planes, Rho, planes
 

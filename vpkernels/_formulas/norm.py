@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._moments import Pair, widen
+from .._moments import Pair, widen
 from .affine import checked_variance
 
 Groups = tuple[int, int, int, int, bool]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..._moments import Pair
-from ..._options import EXACT, SIGMOID, Activation
+from .._moments import Pair
+from .._options import EXACT, SIGMOID, Activation
 from .activations import activate, poison
 from .curves import softplus
 
