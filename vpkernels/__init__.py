@@ -1,6 +1,6 @@
 """A trained network's uncertainty in one pass, by propagating means and variances."""
 
-from . import _moved, functional, nn, scores  # noqa: F401
+from . import _dynamo_patches, _moved, functional, nn, scores  # noqa: F401
 from ._backends.precision import set_full_precision
 from ._conformal import Conformal, conformal
 from ._convert import convert
@@ -15,6 +15,8 @@ from ._rules import Refusal, register_rule
 from ._tuples import as_tuples
 from .nn._base import propagate
 from .nn._gaussian import kl_divergence
+
+_dynamo_patches.mend_dynamo()
 
 __version__ = "0.3.0"
 

@@ -1,8 +1,7 @@
-"""Every use of torch's private API. test_compat.py pins what each is taken to do."""
+"""Every call of torch's private API. test_compat.py pins what each is taken to do."""
 
 import contextlib
 import functools
-import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,7 +9,6 @@ from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._higher_order_ops.scan import scan as torch_scan
@@ -253,43 +251,6 @@ class OpHook(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
-
-
-@torch.compiler.assume_constant_result
-def mend_dynamo() -> None:
-    """Mends three faults in how Dynamo treats objects that have a `__torch_function__`."""
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    _mend_matmul()
-    _mend_tuples()
-    # These take such objects in eager mode, but torch does not list them.
-    get_overridable_functions().update((F.hardswish, F.hardsigmoid, F.sigmoid, F.tanh))
-
-
-def _mend_matmul() -> None:
-    """For `value @ tensor` Dynamo swaps the operands and then, lacking this entry, calls the
-    unreflected matmul: silently the wrong product if both are square."""
-    from torch._dynamo.variables import builtin
-
-    builtin.populate_builtin_to_tensor_fn_map()
-    for op in (operator.matmul, operator.imatmul):
-        builtin.BUILTIN_TO_TENSOR_RFN_MAP[op] = Tensor.__rmatmul__
-
-
-@functools.cache
-def _mend_tuples() -> None:
-    """Dynamo finds such objects in `torch.cat([a, b])`, but not in `torch.cat((a, b))`."""
-    from torch._dynamo import variables
-    from torch._dynamo.variables import torch_function
-
-    flatten = torch_function._flatten_vts
-
-    def also_in_tuples(arguments: Any) -> list:
-        found = flatten(arguments)
-        items = [x for own in found if isinstance(own, variables.TupleVariable) for x in own.items]
-        return found + [x for x in items if isinstance(x, variables.UserDefinedObjectVariable)]
-
-    torch_function._flatten_vts = also_in_tuples  # type: ignore[assignment]
 
 
 def never_compile(function: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ._compat import is_surely, mend_dynamo
+from ._compat import is_surely
 
 Pair = tuple[Tensor, Tensor]
 
@@ -73,8 +73,6 @@ class Moments:
         # pytree also builds Moments around placeholders, such as vmap's in_dims.
         if isinstance(self.mean, Tensor) and isinstance(self.var, Tensor):
             check_pair(self.mean, self.var)
-        if torch.compiler.is_dynamo_compiling():
-            mend_dynamo()
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.mean, self.var))

@@ -1,5 +1,8 @@
 """What each use of torch's private API is taken to do. A torch that differs fails here first."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.overrides import BaseTorchFunctionMode, has_torch_function
@@ -135,3 +138,21 @@ def test_a_marked_state_differs_only_until_the_first_draw():
     assert not torch.equal(marked.get_state(), plain.get_state())
     assert torch.equal(torch.randn(1000, generator=marked), torch.randn(1000, generator=plain))
     assert torch.equal(marked.get_state(), plain.get_state())
+
+
+FIRST_OPS = """
+import torch
+import torch.nn.functional as F
+{before}
+import vpkernels as vp
+
+x, weight = vp.Moments(torch.randn(3, 3), torch.rand(3, 3)), torch.randn(3, 3)
+for function in (lambda x: x @ weight, lambda x: torch.cat((x, x), 1), lambda x: F.hardswish(x)):
+    compiled = torch.compile(function, fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(tuple(compiled), tuple(function(x)))
+"""
+
+
+@pytest.mark.parametrize("before", ["", "import torch._dynamo"])
+def test_dynamo_is_mended_before_the_first_op_of_the_first_graph(before):
+    subprocess.run([sys.executable, "-c", FIRST_OPS.format(before=before)], check=True)

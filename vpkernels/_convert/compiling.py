@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import OpHook, as_eager, is_exporting, mend_dynamo, never_compile
+from .._compat import OpHook, as_eager, is_exporting, never_compile
 from .._methods import Run, method_entry
 from .._moments import Moments
 from .._reference import NEEDS_A_CALL, Inputs, cloned, form_of, is_flat, is_scripted
@@ -141,7 +141,6 @@ def _refresh(model: int) -> None:
     engines[model].refresh()
     engines[model].current_check()
     watch_training(engines[model])
-    mend_dynamo()
     # After a graph break the mode is entered from eager code. Compiling it as a frame of its own
     # would specialise it on each torch function in turn.
     for function in (Run.__torch_function__, Run.call):
