@@ -46,6 +46,15 @@ def test_released_pickles_states_and_programs(folder):
         assert_all_same(torch.export.load(path).module()(x), results[path.stem])
 
 
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda folder: folder.name)
+def test_released_reports_open_and_print(folder):
+    (fitted, compared, verdict), errors = torch.load(folder / "reports.pt", weights_only=False)
+    assert [fitted.after.std_error, compared.std_error, verdict.std_error] == errors
+    assert f"{fitted.after.error():.3f}" in str(fitted)
+    assert f"{errors[1]:.3f}" in str(compared)
+    assert f"{errors[2]:.2f}" in str(verdict)
+
+
 def net(width=4, p=0.5):
     return nn.Sequential(
         nn.Dropout(p), nn.Linear(3, width), nn.Tanh(), nn.Dropout(), nn.Linear(width, 2)

@@ -39,6 +39,16 @@ def save_program(model, x, path):
     torch.export.save(program, path)
 
 
+def save_reports(path):
+    """From format 3 on, with the errors that each gave."""
+    model, batches = vp.convert(net()[:5], rho=0.0), torch.randn(320, 2, 5).split(64)
+    fitted, compared = vp.calibrate(model, batches, progress=False), vp.compare(model, batches[0])
+    reports = fitted, compared, model.report
+    torch.save(
+        (reports, [fitted.after.std_error, compared.std_error, model.report.std_error]), path
+    )
+
+
 @torch.no_grad()
 def main(folder):
     torch.manual_seed(0)
@@ -71,6 +81,7 @@ def main(folder):
     torch.save({name: model.state_dict() for name, model in models.items()}, folder / "states.pt")
     for name in ("calibrated", "channels", "layers", "conformal", "points"):
         save_program(models[name], x, folder / f"{name}.pt2")
+    save_reports(folder / "reports.pt")
 
 
 if __name__ == "__main__":

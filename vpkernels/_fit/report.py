@@ -55,6 +55,12 @@ class Report:
     stds: tuple[Tensor, ...]  # sampled and propagated, for some output elements
     maps: tuple[Tensor, ...] = ()  # the same for one row of a dense output, as pictures
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report of format 3 has only the time of our own sampler."""
+        worth = max(2, min(state["samples"], state["overall"].equivalent_samples))
+        own = {"sampling_seconds": worth * state["seconds_per_sample"], "sampling_way": "in all"}
+        vars(self).update(own | state)
+
     @property
     def std_error(self) -> float:
         return self.overall.std_error
