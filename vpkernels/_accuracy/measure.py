@@ -28,6 +28,7 @@ class Halves(NamedTuple):
     moments: tuple[Moments, Moments]
     counts: tuple[int, int]
     axis: int | None = None  # of the columns, counted from the end; None: they are pooled
+    is_stratified: bool = False  # then each mean is closer than that of so many independent samples
 
 
 class Evidence(NamedTuple):
@@ -96,11 +97,19 @@ def without_masked(ours: Moments, reference: Moments) -> Moments:
     return Moments(mean, torch.where(is_masked, 0, ours.var))
 
 
+def _gap(a: Moments, b: Moments) -> Tensor:
+    """Between the means. Equal infinities have none."""
+    return torch.where(a.mean == b.mean, 0, widen(a.mean) - b.mean)
+
+
 def pooled(halves: Halves) -> Moments:
-    (a, b), (first, second), _ = halves
-    count, gap = first + second, torch.where(a.mean == b.mean, 0, widen(b.mean) - a.mean)
-    squares = a.var * (first - 1) + b.var * (second - 1) + gap.square() * (first * second / count)
-    return Moments((a.mean + gap * (second / count)).to(a.mean.dtype), squares / (count - 1))
+    (a, b), (first, second) = halves.moments, halves.counts
+    count, gap = first + second, _gap(b, a)
+    mean = (a.mean + gap * (second / count)).to(a.mean.dtype)
+    within = a.var * (first - 1) + b.var * (second - 1)
+    if halves.is_stratified:  # the gap between such halves would understate the variance
+        return Moments(mean, within / (count - 2))
+    return Moments(mean, (within + gap.square() * (first * second / count)) / (count - 1))
 
 
 def _by_row(values: Tensor) -> Tensor:
@@ -116,8 +125,8 @@ def evidence_from(ours: Moments, halves: Halves) -> Evidence:
     noise = log_std_ratio(halves.moments[0].var, halves.moments[1].var, floor).square() / 4
     # Where every sample happened to be about equal, the sampled std says little about the gap.
     scale = torch.maximum(reference.var, ours.var / 4).clamp_min(floor)
-    gap = torch.where(ours.mean == reference.mean, 0, widen(ours.mean) - reference.mean)
-    errors = [ratio, ratio.square(), noise, gap.square() / scale - 1 / (count - 2)]
+    own = _gap(*halves.moments).square() / (4 * scale) if halves.is_stratified else 1 / (count - 2)
+    errors = [ratio, ratio.square(), noise, _gap(ours, reference).square() / scale - own]
     values = torch.stack([is_noisy.to(ratio.dtype), *[torch.where(is_noisy, e, 0) for e in errors]])
 
     def lines(along: Tensor) -> Tensor:

@@ -195,10 +195,25 @@ def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     )
 
 
-def _log_std_bias(samples: int) -> float:
-    """E[log(sampled std / std)], which is that of a χ² for Gaussian samples."""
-    half = torch.tensor((samples - 1) / 2, device="cpu")
-    return float(half.digamma() - half.log()) / 2
+def split_for_a_fit(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """As `split`, for examples that have their samples. A single value cannot be shared out."""
+    kept, held = split(examples)
+    has_values = any(e.counted(y).var.numel() for e in held for y in e.sampled)
+    return (kept, held) if any(from_every_rank(has_values)) else (examples, examples)
+
+
+def _log_std_bias(halves: Halves, is_noisy: Tensor) -> Tensor:
+    """E[log(sampled std / std)] of stratified halves. For Gaussian samples it is that of a χ².
+
+    It is in proportion to the noise of the log-std, so it is less where the halves differ less.
+    """
+    whole = torch.tensor(sum(halves.counts) / 2 - 1, device="cpu")  # half the degrees of freedom
+    gaussian_bias = float(whole.digamma() - whole.log()) / 2
+    gaussian_noise = float((whole / 2).polygamma(1)) / 2
+    first, second = (y.var for y in halves.moments)
+    squares = log_std_ratio(first, second, 1e-6 * (first + second)).square()
+    noise = torch.where(is_noisy, squares, 0).sum() / is_noisy.sum().clamp_min(1)
+    return gaussian_bias * (noise / gaussian_noise).clamp_max(1)
 
 
 def losses(outputs: list[Moments], example: Example) -> Tensor:
@@ -206,13 +221,13 @@ def losses(outputs: list[Moments], example: Example) -> Tensor:
     parts = []
     if not outputs:
         raise ValueError("the model has no floating-point output")
-    for ours, halves in zip(outputs, example.halves, strict=True):
+    for ours, halves in zip(outputs, example.counted_halves(), strict=True):
         sampled = pooled(halves)
-        ours, sampled = example.counted(without_masked(ours, sampled)), example.counted(sampled)
+        ours = without_masked(example.counted(ours), sampled)
         floor = variance_floor(sampled, halves.axis)
         is_noisy = sampled.var > floor
         ratio = log_std_ratio(ours.var, sampled.var, floor)
-        ratio = ratio + _log_std_bias(sum(halves.counts)) * is_noisy
+        ratio = ratio + _log_std_bias(halves, is_noisy) * is_noisy
         gap = torch.where(is_noisy, widen(ours.mean) - sampled.mean, 0)
         # Where every sample happened to be about equal, the std says little about the gap.
         scale = torch.maximum(sampled.var, ours.var.detach() / 4).clamp_min(floor)

@@ -132,7 +132,7 @@ def count_from_the_reference(judge: Judge, tolerance: float) -> SampleCount:
     """
     drawn, noise = judge.samples, 0.0
     for by_batch in zip(*[example.halves for example in judge.held], strict=False):
-        squares = torch.cat([pair_errors(a, b, axis)[0] for (a, b), _, axis in by_batch])
+        squares = torch.cat([pair_errors(a, b, axis)[0] for (a, b), _, axis, _ in by_batch])
         noise = max(noise, float(squares.mean().nan_to_num(0)) / 4)
     per_sample = max(_MARGIN * noise * drawn, 1.0)  # the squared error of a mean is 1 / N
     count = min(max(math.ceil(per_sample / tolerance**2), 2), MOST_SAMPLES)

@@ -52,7 +52,8 @@ class ReferenceSampler:
 
     def _request(self, samples: int, then: Callable[[Any], Any], **fields: Any) -> Request:
         seed = None if self.seeds is None else self.seeds.key()
-        options = dataclasses.replace(self.estimator.options, samples=samples, seed=seed)
+        changes: Any = {"seed": seed, "exact_last_dropout": fields.get("is_stratified", False)}
+        options = dataclasses.replace(self.estimator.options, samples=samples, **changes)
         return Request(options, wanted=Wanted(then), **fields)
 
     def plain_call(self, inputs: Inputs) -> Callable[[], Any]:
@@ -76,7 +77,10 @@ class ReferenceSampler:
             return nominal_seconds(call)
 
     def halves(self, inputs: Inputs, samples: int, is_stratified: bool = False) -> list[Halves]:
-        """For each output that is judged, the moments of two halves of the samples."""
+        """For each output that is judged, the moments of two halves of the samples.
+
+        Stratified ones are the targets of a fit. They also integrate a last dropout by formula.
+        """
         then, judged = self.target.sampled(self.estimator.options.batch_dim)
         counts = samples - samples // 2, samples // 2
         both, plan = [], self.estimator.plans.plan_for(inputs)
@@ -86,7 +90,8 @@ class ReferenceSampler:
             half = judged(moments_in(output), count * (3 if is_stratified else 1))
             both.append(thinned(self.target.without_padding(plan, inputs, half)))
         axes = self.target.column_axes(plan, both[0])
-        return [Halves((a, b), counts, axis) for a, b, axis in zip(*both, axes, strict=True)]
+        triples = zip(*both, axes, strict=True)
+        return [Halves((a, b), counts, axis, is_stratified) for a, b, axis in triples]
 
     @torch.no_grad()
     def moments(
