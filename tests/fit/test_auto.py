@@ -136,7 +136,7 @@ def test_a_dense_output_is_plotted_as_two_maps():
 def test_a_tolerance_that_is_not_reached_warns():
     """10,000 Gaussian samples, which is the most that it takes, have a mean error of 0.01."""
     with pytest.warns(UserWarning, match="leave an error of"):
-        model = auto(exact(), tolerance=0.005, seconds=1e-3)
+        model = auto(exact(), tolerance=0.005, seconds=1e-3, methods=["sampling"])
     assert model.report.chosen.mean_error > 0.005 and model.samples == 10000
 
 
@@ -258,7 +258,7 @@ def test_a_fit_that_is_no_better_is_not_stored(capsys):
 
 
 def test_the_report_asks_for_more_time_for_a_fit_that_came_close(monkeypatch):
-    monkeypatch.setattr(fit_channels._Fitter, "run", lambda fitter, *_: fitter._has_gained())
+    monkeypatch.setattr(fit_channels.ChannelFitter, "_run", lambda fitter, *_: fitter._has_gained())
     monkeypatch.setattr(fit_channels, "_STEPS", 10**9)
     monkeypatch.setattr(fit_channels, "_FIRST_RHO", 1e-9)
     # One pass takes the two terms as independent, so its std is 12% too small.
@@ -275,3 +275,40 @@ def test_more_batches_than_the_budget_can_sample_are_left_out():
         warnings.filterwarnings("ignore", "calibrate was cut short")
         vp.calibrate(convert(net), batches, **options)
     assert len(calls) < len(batches)
+
+
+def test_a_candidate_that_lacks_only_evidence_gets_more():
+    """One pass has an error of 0.06 here. From 8 values and 200 samples its square has a standard
+    error of 0.0025, so in about one search in four it is too near the tolerance at first."""
+    one_output, chosen = nn.Sequential(nn.Dropout(0.2), nn.Linear(16, 1)), set()
+    net = Forward(lambda s, x: (h := s.net(x)) + 0.065 * h[:], net=one_output)
+    for seed in range(16):
+        options = {"methods": ["forward", "sampling"], "seed": seed, "progress": False}
+        report = vp.auto(net, torch.randn(40, 16).split(8), seconds=1, **options).report
+        chosen.add((report.chosen.name, report.samples > 200))
+    assert ("forward", True) in chosen
+
+
+def test_a_close_fit_that_was_short_of_steps_goes_on(monkeypatch):
+    rates = []
+
+    def run(fitter, steps, rate, *_):
+        rates.append(rate)
+        fitter._has_gained()
+
+    monkeypatch.setattr(fit_channels.ChannelFitter, "_run", run)
+    monkeypatch.setattr(fit_channels, "_STEPS", 10**9)
+    monkeypatch.setattr(fit_channels, "_FIRST_RHO", 1e-9)
+    # One pass takes the two terms as independent, so its std is 11% too small.
+    net = Forward(lambda s, x: (h := s.net(x)) + 0.13 * h[:], net=exact())
+    auto(net, methods=["forward", "sampling"])
+    assert len(rates) == 3 and rates[2] < rates[1]  # the trial, the fit, and the fit again
+
+
+def test_a_vocabulary_is_fitted_on_some_columns_and_holds_on_all():
+    layer = nn.Linear(16, 9000)
+    net = Forward(lambda m, x: (h := m.layer(m.drop(x))) + h[:], drop=nn.Dropout(0.3), layer=layer)
+    model, x = convert(net), torch.randn(16, 16)
+    vp.calibrate(model, torch.randn(40, 16).split(8), seed=0, progress=False)
+    exact_var = 4 * (0.3 / 0.7) * x.square() @ layer.weight.square().T
+    assert (model(x).var / exact_var).log().square().mean().sqrt() / 2 < 0.05

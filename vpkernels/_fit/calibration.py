@@ -28,8 +28,9 @@ from .examples import (
     require_noise,
     sampled,
     split,
+    split_for_a_fit,
 )
-from .fit_channels import fit_channels
+from .fit_channels import ChannelFitter
 from .fit_sites import fit_sites
 from .free_sites import try_once
 from .points.fit import PointFitter
@@ -132,20 +133,14 @@ def fit_and_store(
     budget: Budget,
     progress: bool,
     seed: int | None,
-    aim: float | None = None,
 ) -> CalibrationReport:
-    """Fits these kinds of calibration in turn, until one is close, and stores the best.
-
-    A fit per channel gives up early if an error of `aim` is hopeless.
-    """
-    (kept, held), present, fits = split(examples), adapter.fit(), []
-    if not any(from_every_rank(any(e.counted(y).var.numel() for e in held for y in e.sampled))):
-        kept = held = examples  # a single value cannot be shared out
+    """Fits these kinds of calibration in turn, until one is close, and stores the best."""
+    (kept, held), present, fits = split_for_a_fit(examples), adapter.fit(), []
     for per in kinds:
         if per == "site":
             fit = fit_sites(adapter, kept[: MOST_BATCHES[per]] if kinds[1:] else kept, progress)
         else:
-            fit = fit_channels(adapter, kept, held, budget, progress, seed, aim)
+            fit = ChannelFitter(adapter, kept, held, seed).fit(budget, progress)
         used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
         errors = _measured(adapter, Fit({**present.rhos, **fit.rhos}, fit.terms), held)
         fits.append(_Fitted(Fit(used, fit.terms, present.points), errors))

@@ -18,6 +18,7 @@ _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
 _STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
 _FIRST_RHO = 0.02
+_GOING_ON = 0.6  # of the rate, for a second schedule
 _TRIAL_SHARE, _HOPELESS = 8, 2.0  # one in so many steps shows an error of so many times the aim
 _HOPELESS_AT_ONCE = 3.0  # the same after the fewest steps
 
@@ -31,7 +32,7 @@ def is_short_of_steps(budget: Budget) -> bool:
     return _affordable_steps(budget) < _STEPS
 
 
-class _Fitter:
+class ChannelFitter:
     """The free parameters of a calibration per channel, and the best that they have been."""
 
     def __init__(
@@ -55,6 +56,7 @@ class _Fitter:
         order = torch.randperm(len(kept), generator=generator, device="cpu").tolist()
         self.examples = itertools.cycle([kept[index] for index in order])
         self.best, self.least_loss = Fit({}, {}), math.inf
+        self.has_run = False
 
     def _fit(self) -> Fit:
         rhos: dict[str, Any] = {
@@ -93,14 +95,14 @@ class _Fitter:
             self.best, self.least_loss = now, loss
         return loss <= _PLATEAU * least
 
-    def run(self, steps: int, budget: Budget, progress: bool) -> None:
+    def _run(self, steps: int, rate: float, budget: Budget, progress: bool) -> None:
         """One schedule: the rate rises for ten steps, and falls to 0 over the second half."""
         done, skipped, checks = 0.0, 0.0, 0
         most_checks = min(_CHECKS, max(steps // (2 * len(self.held) + 1), 2))  # each costs passes
         most_checks = min(from_every_rank(most_checks))
         with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
             for step in range(steps):
-                self._step(_RATE * min((step + 1) / 10, 1.0, 2 * (1 - done)))
+                self._step(rate * min((step + 1) / 10, 1.0, 2 * (1 - done)))
                 is_late = any(from_every_rank(budget.is_spent()))
                 done = 1.0 if is_late else (step + 1) / steps + skipped
                 shown.update(min(int(100 * done), 100) - shown.n)
@@ -110,31 +112,23 @@ class _Fitter:
                 if done >= 1:
                     break
 
-    def error(self) -> float:
+    def _error(self) -> float:
         """The best fit's error on the held-out rows, as `vp.auto` would judge it."""
         evidence = evidence_of(lambda inputs: self.adapter.outputs(inputs, self.best), self.held)
         return worst(evidence, SURENESS).error(SURENESS)
 
+    def fit(self, budget: Budget, progress: bool, aim: float | None = None) -> Fit:
+        """The best calibration on the held-out rows, of those met on the way.
 
-def fit_channels(
-    adapter: ModelAdapter,
-    kept: list[Example],
-    held: list[Example],
-    budget: Budget,
-    progress: bool,
-    seed: int | None,
-    aim: float | None = None,
-) -> Fit:
-    """The best calibration on the held-out rows, of those met on the way.
-
-    Given an `aim`, a short schedule first tells whether that error is hopeless.
-    """
-    fitter = _Fitter(adapter, kept, held, seed)
-    steps = min(from_every_rank(_affordable_steps(budget)))
-    if aim is not None and steps > _LEAST_STEPS:
-        trial = max(steps // _TRIAL_SHARE, _LEAST_STEPS)
-        fitter.run(trial, budget, progress)
-        if fitter.error() > (_HOPELESS if trial > _LEAST_STEPS else _HOPELESS_AT_ONCE) * aim:
-            return fitter.best
-    fitter.run(steps, budget, progress)
-    return fitter.best
+        Given an `aim`, a short schedule first tells whether that error is hopeless. A second call
+        goes on from the first.
+        """
+        steps = min(from_every_rank(_affordable_steps(budget)))
+        if aim is not None and steps > _LEAST_STEPS and not self.has_run:
+            trial = max(steps // _TRIAL_SHARE, _LEAST_STEPS)
+            self._run(trial, _RATE, budget, progress)
+            if self._error() > (_HOPELESS if trial > _LEAST_STEPS else _HOPELESS_AT_ONCE) * aim:
+                return self.best
+        self._run(steps, _GOING_ON * _RATE if self.has_run else _RATE, budget, progress)
+        self.has_run = True
+        return self.best

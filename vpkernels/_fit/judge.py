@@ -83,7 +83,9 @@ class Judge:
 
     def double_the_evidence(self, budget: Budget) -> bool:
         """By more rows while there are some, and then by more samples. Returns whether it did."""
-        if self._doublings == _MOST_DOUBLINGS or not budget.has_time_for(self._seconds):
+        if self._doublings == _MOST_DOUBLINGS or not budget.has_time_for(
+            self._seconds - budget.grace
+        ):
             return False
         self._doublings, self._seconds, count = (
             self._doublings + 1,

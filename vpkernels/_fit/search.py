@@ -18,7 +18,7 @@ from .adapter import ModelAdapter
 from .calibration import MOST_BATCHES, fit_and_store
 from .candidates import Candidates, Finding, Goal, Measurement
 from .disturb import disturbed
-from .examples import Budget, Example, evidence_of, sampled, split
+from .examples import Budget, Example, evidence_of, sampled, split, split_for_a_fit
 from .fewest_samples import (
     MOST_SAMPLES,
     SampleCount,
@@ -26,10 +26,11 @@ from .fewest_samples import (
     count_from_the_reference,
     least_samples,
 )
-from .fit_channels import is_short_of_steps
+from .fit_channels import ChannelFitter, is_short_of_steps
 from .free_sites import try_once
 from .judge import Judge
 from .points.fit import PointFitter
+from .points.rounds import FIRST_POINTS, ROUNDS, next_count
 from .points.survey import surveyed
 from .sampled_reference import ReferenceSampler
 from .timing import Clock, seconds_once
@@ -38,12 +39,16 @@ _WORTH_A_FIT = 0.85  # a calibration is never faster than none, and times are no
 _WORTH_A_FORMULA, _MOST_GAIN = 1.3, 4  # in samples saved by integrating the last dropout
 _TIMED_SAMPLES, _WANTED_BATCHES, _LEAST_REFERENCE = 8, 4, 48
 # Of the budget. They add up to more than 1, since few models get far with every fit.
-_SHARES = {"reference": 0.15, "samples to fit to": 0.2, "channel": 0.5, "site": 0.1}
-_POINT_ROUNDS = (0.15, 0.3), (0.45, 1.0), (0.3, 1.0)  # a share of the budget, and of the steps
-_FIRST_POINTS, _FEWEST_POINTS, _MOST_POINTS = 8, 2, 32
-_LONGER_FIT_GAIN = 0.85  # of a whole fit's error over that of a short one
+_SHARES = {
+    "reference": 0.15,
+    "samples to fit to": 0.2,
+    "channel": 0.5,
+    "channel again": 0.75,
+    "site": 0.1,
+}
 _OVERFITTED = 1.25  # held-out rows' error over that of the rows that were fitted to
 _PROMISING = 1.5  # times the tolerance: from within this, more fitting may get there
+_WITHIN_REACH = 1.25  # the same, for as much fitting as the rest of the budget allows
 _SITE_PASSES = 500  # what a fit per site takes for each batch
 _LEAST_PASSES = 300  # what the least reference and one candidate take, with their overheads
 _TRIAL_RUNS = 14  # how many runs of the sampling method it takes to find its number of samples
@@ -149,9 +154,7 @@ class Search:
         candidates, found = self.candidates, None
         refusal = candidates.failures.get("forward")
         if refusal is None or isinstance(refusal, NeedsCalibration):
-            found = candidates.consider(
-                _PER_CHANNEL, lambda: self._fitted("channel"), least_seconds
-            )
+            found = self._try_per_channel(least_seconds)
         else:
             candidates.skip(_PER_CHANNEL, "refused like the forward method")
         error = 0.0 if found is None else found.errors.error()
@@ -160,7 +163,7 @@ class Search:
         elif error > 1.5 * self.tolerance:
             candidates.skip(_PER_SITE, "even per channel is too far")
         else:
-            candidates.consider(_PER_SITE, lambda: self._fitted("site"), least_seconds)
+            candidates.consider(_PER_SITE, self._per_site, least_seconds)
         has_failed = found is not None and _PER_CHANNEL not in candidates.passed
         was_short = self.budget.notes or is_short_of_steps(self.budget.share(_SHARES["channel"]))
         if has_failed and was_short and error <= _PROMISING * self.tolerance:
@@ -169,14 +172,42 @@ class Search:
                 "it would probably pass."
             )
 
-    def _fitted(self, per: str) -> Converted:
-        model, budget = self._converted(method="forward"), self.budget.share(_SHARES[per])
-        adapter, seed = ModelAdapter(model, self.target), self.options.seed
-        try_once(adapter, self.kept, per)
+    def _try_per_channel(self, least_seconds: float) -> Measurement | None:
+        """A close fit that was short of steps gets more, since nothing later would be as fast."""
+
+        def consider(share: float) -> Measurement | None:
+            make = functools.partial(self._per_channel, share)
+            return self.candidates.consider(_PER_CHANNEL, make, least_seconds)
+
+        found = consider(_SHARES["channel"])
+        if found is None or _PER_CHANNEL in self.candidates.passed or self.budget.is_spent():
+            return found
+        is_close = found.least_tolerance() <= _WITHIN_REACH * self.tolerance
+        if is_close and is_short_of_steps(self.budget.share(_SHARES["channel"])):
+            return consider(_SHARES["channel again"])
+        return found
+
+    @functools.cached_property
+    def _channel_fitter(self) -> ChannelFitter:
+        adapter = ModelAdapter(self._converted(method="forward"), self.target)
+        try_once(adapter, self.kept, "channel")
+        return ChannelFitter(adapter, *split_for_a_fit(self._examples_to_fit()), self.options.seed)
+
+    @torch.enable_grad()
+    def _per_channel(self, share: float) -> Converted:
+        fit = self._channel_fitter.fit(self.budget.share(share), self.progress, self.tolerance)
+        model = self._converted(method="forward")
+        model.rho.adopt({site: rho for site, rho in fit.rhos.items() if rho}, fit.terms, None)
+        return model
+
+    def _per_site(self) -> Converted:
+        model, budget = self._converted(method="forward"), self.budget.share(_SHARES["site"])
+        adapter = ModelAdapter(model, self.target)
+        try_once(adapter, self.kept, "site")
         most = min(max(int(budget.passes / _SITE_PASSES), 1), MOST_BATCHES["site"] // 2)
-        examples = self._examples_to_fit()[: most if per == "site" else None]
+        examples = self._examples_to_fit()[:most]
         with torch.enable_grad():
-            fit_and_store(adapter, examples, [per], budget, self.progress, seed, self.tolerance)
+            fit_and_store(adapter, examples, ["site"], budget, self.progress, self.options.seed)
         return model
 
     # Sigma points
@@ -194,32 +225,21 @@ class Search:
         return model
 
     def _try_points(self) -> None:
-        """Each round starts from the last one's points, and takes as many as its error calls for.
-
-        The error falls about as 1 / √points. The first round is short, and may show it hopeless.
-        """
-        candidates, count, last, tried = self.candidates, _FIRST_POINTS, None, 0
-        if candidates.passed:  # then only few points could win
-            count //= 2
-        for share, length in _POINT_ROUNDS:
+        """Each round starts from the last one's points, with as many as its error calls for."""
+        candidates, tried = self.candidates, dict[int, Measurement]()
+        count = FIRST_POINTS // 2 if candidates.passed else FIRST_POINTS  # then only few could win
+        for share, length in ROUNDS:
             name = f"points, {count} of them"
             make = functools.partial(self._with_points, count, share, length)
             least = self._seconds_of_samples(count) / _WORTH_A_FIT if candidates.passed else 0.0
             if name in candidates.passed or not (found := candidates.consider(name, make, least)):
                 break
-            last, has_gone_on, tried = found, count == tried, count
-            may_go_on = self._point_fitter.was_short_of_steps and not has_gone_on
-            is_unfinished = length < 1 or may_go_on
-            expected = found.least_tolerance() * (_LONGER_FIT_GAIN if is_unfinished else 1.03)
-            needed = count * (expected / self.tolerance) ** 2
-            if not needed <= 2 * _MOST_POINTS:
+            may_go_on = self._point_fitter.was_short_of_steps and count not in tried
+            tried[count], excess = found, found.least_tolerance() / self.tolerance
+            if not (count := next_count(count, excess, length < 1, may_go_on)):
                 break
-            is_near = 0.75 * count < needed < 1.3 * count and name not in candidates.passed
-            if is_near and may_go_on:
-                continue  # more steps pay better than other points
-            count = min(max(math.ceil(needed), _FEWEST_POINTS), 2 * count, _MOST_POINTS)
-        if last is not None:
-            self._advise_on_points(last)
+        if tried:
+            self._advise_on_points([*tried.values()][-1])
 
     def _advise_on_points(self, last: Measurement) -> None:
         fitter = self._point_fitter
