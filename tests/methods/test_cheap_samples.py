@@ -8,6 +8,7 @@ from truth import Forward, assert_near, assert_same, convert
 
 import vpkernels as vp
 from vpkernels._fit import automatic, search
+from vpkernels._methods.sampling import tape
 from vpkernels._rules.core import layout
 
 pytestmark = pytest.mark.host_only
@@ -84,3 +85,16 @@ def test_auto_without_sampling_says_when_nothing_is_close():
         vp.auto(layers, torch.randn(320, 16).split(64), methods="forward", progress=False)
     with pytest.raises(ValueError, match="method must be one of"):
         vp.auto(layers, [], methods=["fast"])
+
+
+@torch.no_grad()
+def test_one_image_stays_channels_last_from_one_convolution_to_the_next(monkeypatch):
+    """A batch of one has an ambiguous stride, by which torch copied it before each of them."""
+    monkeypatch.setitem(tape._CHUNK_BYTES, "cpu", 1)
+    layers = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)
+    model = convert(nn.Sequential(nn.Dropout(0.2), *layers), method="sampling", samples=8)
+    model(x := torch.randn(1, 8, 128, 128))
+    with torch.profiler.profile() as profile:
+        model(x)
+    copies = [event for event in profile.events() if event.name == "aten::contiguous"]
+    assert sum("convolution" in getattr(e.cpu_parent, "name", "") for e in copies) < 7

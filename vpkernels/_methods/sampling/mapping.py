@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._backends.backend import is_channels_last
 from ..._compat import quiet_vmap
 from ..._rules import Call, Uncertain, channels_last, gains_from_channels_last, is_plain, named
 from ...nn._stack import Packed, Stack, certain_stack, sample_stack
@@ -97,7 +98,9 @@ def folded(function: Callable[..., list[Tensor]], is_reordered: bool) -> Batched
     """A function that treats rows alone, with the samples as more rows, perhaps channels-last."""
 
     def batched(samples: range, x: Tensor) -> list[Tensor]:
-        rows = channels_last(x.flatten(0, 1)) if is_reordered else x.flatten(0, 1)
+        rows = x.flatten(0, 1)
+        if is_reordered or (not torch.compiler.is_compiling() and is_channels_last(rows)):
+            rows = channels_last(rows)
         return [y.unflatten(0, x.shape[:2]) for y in function(rows)]
 
     return batched

@@ -20,7 +20,9 @@ def channels_last(x: Any) -> Any:
     """The tensor or Moments with axis 1 varying fastest in memory."""
     if isinstance(x, Moments):
         return x.rearrange(channels_last)
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    last = x.movedim(1, -1)
+    # Flattening mends the stride of a batch of one, by which torch would take it as contiguous.
+    return last.contiguous().view(-1).view(last.shape).movedim(-1, 1)
 
 
 def gains_from_channels_last(x: Tensor, weight: Tensor) -> bool:
