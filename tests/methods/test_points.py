@@ -12,6 +12,7 @@ from torchvision.ops import StochasticDepth
 from truth import Forward, assert_near, assert_same, convert, mc_dropout, std_error
 
 import vpkernels as vp
+from vpkernels._methods.sampling import tape
 
 pytestmark = pytest.mark.host_only
 
@@ -107,6 +108,14 @@ def test_a_row_does_not_depend_on_its_batch_or_its_padding(quickly):
     mask = (torch.arange(9) < 4).expand(6, 9)
     assert_near(model(x, attention_mask=mask)[2:3, :4], model(x[2:3, :4]), 1e-3)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@torch.no_grad()
+def test_points_that_run_one_by_one_give_the_same_moments(quickly, monkeypatch):
+    model, x = fitted(segmenter(), (1, 6, 6), rows=64), torch.randn(3, 1, 6, 6)
+    together = model(x)
+    monkeypatch.setitem(tape._CHUNK_BYTES, "cpu", 1)
+    assert_near(model(torch.cat([x, x]))[:3], together, 1e-4)
 
 
 def test_a_place_that_was_never_fitted_is_refused(quickly):

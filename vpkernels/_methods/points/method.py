@@ -33,7 +33,7 @@ from ..sampling.base import Sampler, Samples
 from ..sampling.stacked import Stacked
 from ..sampling.tape import Batched
 from ..sampling.taped import Taped
-from .readout import along, read_out, weighted_moments, with_moments
+from .readout import RunningReadout, own_numbers, weighted_moments, with_moments
 
 _GAUSSIAN = torch.randn, torch.randn_like
 _PRODUCTS = {*named("mul"), *named("mul_"), *named("__mul__"), *named("__rmul__")}
@@ -42,11 +42,6 @@ _NOT_FITTED = (
     "the model's {} sigma points have not been fitted. Run vp.calibrate(model, batches), which "
     "needs no labels"
 )
-
-
-def _own(numbers: Tensor, axis: int | None, samples: range, like: Tensor) -> Tensor:
-    """These points' numbers, to broadcast against the stack `like`."""
-    return along(numbers[samples.start : samples.stop], axis, like)
 
 
 def _mask_std(p: float) -> float:
@@ -109,17 +104,19 @@ class Points(Sampler):
         (axis, scale, offset), std = self._place(like_of(x), mask_axis), _mask_std(p)
 
         def masked(samples: range, y: Tensor) -> Tensor:
-            scaled = y * (1 + std * _own(scale, axis, samples, y))
+            scaled = y * (1 + std * own_numbers(scale, axis, samples, y))
             if offset is None:
                 return scaled
-            return torch.addcmul(scaled, y.abs(), _own(offset, axis, samples, y), value=std)
+            return torch.addcmul(scaled, y.abs(), own_numbers(offset, axis, samples, y), value=std)
 
         return self.applied(masked, x)
 
     def _standard_noise(self, like: Tensor, function: Callable[..., Tensor]) -> Uncertain:
         """`function` of `like` and of the numbers that stand for a draw of variance 1."""
         axis, scale, _ = self._place(like, 1 - like.dim() if like.dim() > 3 else -1)
-        return self.applied(lambda samples, y: function(y, _own(scale, axis, samples, y)), like)
+        return self.applied(
+            lambda samples, y: function(y, own_numbers(scale, axis, samples, y)), like
+        )
 
     def _bernoulli(self, chances: Tensor) -> Uncertain:
         mask = self._standard_noise(chances, lambda p, z: p + (p * (1 - p)).sqrt() * z)
@@ -224,9 +221,8 @@ class Points(Sampler):
         self.is_settled, values = True, self._find_readouts(output)
         stacks, settled = self.stacks([y.payload(self) for y in values]), []
         for stack, readout in zip(stacks, self.readouts, strict=True):
-            moved = with_moments(
-                stack, self.points.weights, read_out(stack, self.points.weights, readout)
-            )
+            (total := RunningReadout(self.points.weights, readout)).add(stack)
+            moved = with_moments(stack, self.points.weights, total.result())
             settled.append(self._from_stack(moved))
         results = iter(settled)
 
@@ -240,11 +236,14 @@ class Points(Sampler):
         return self.values(self.step(lambda own: [cell[0][own.start : own.stop]], []))[0]
 
     def statistics(self, values: Sequence[Samples]) -> list[Any]:
-        stacks = self.stacks(values)
+        weights = self.points.weights
         if self.is_settled:
-            return [weighted_moments(y, self.points.weights, self.batch_dim) for y in stacks]
-        pairs = zip(stacks, self.readouts, strict=True)
-        return [read_out(y, self.points.weights, readout) for y, readout in pairs]
+            return [weighted_moments(y, weights, self.batch_dim) for y in self.stacks(values)]
+        totals = [RunningReadout(weights, readout) for readout in self.readouts]
+        for chunk in self.chunks(values):
+            for total, stack in zip(totals, chunk, strict=True):
+                total.add(stack)
+        return [total.result() for total in totals]
 
     def finish(self, output: Any) -> Any:
         if self.batch_dim is not None:

@@ -25,13 +25,46 @@ def _deviations(stack: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return wide[0] + shift, gaps - shift
 
 
-def read_out(stack: Tensor, weights: Tensor, readout: Readout) -> Moments:
-    """The fitted moments of an output, from its stack of points."""
-    axis, wide = readout.axis, widen(stack)
-    mean, deviations = _deviations(wide, along(weights[:, None], None, wide))
-    spread = (deviations.square() * along(readout.var_weights, axis, wide)).sum(0)
+def own_numbers(numbers: Tensor, axis: int | None, points: range, like: Tensor) -> Tensor:
+    """These points' numbers, to broadcast against the stack `like`."""
+    return along(numbers[points.start : points.stop], axis, like)
+
+
+class RunningReadout:
+    """The fitted moments of an output, from sums over its points, so that none has to be kept.
+
+    With g for a point's distance from the first, the mean's is m = Σ u g. The spread is then
+    Σ w g² − 2 m Σ w g + m² Σ w.
+    """
+
+    def __init__(self, weights: Tensor, readout: Readout) -> None:
+        self.weights, self.readout, self.count = weights, readout, 0
+        self.sums: list[Tensor] = []
+
+    def add(self, stack: Tensor) -> None:
+        """The next points."""
+        wide, points = widen(stack), range(self.count, self.count + stack.shape[0])
+        if not self.count:
+            self.first, self.dtype = wide[0], stack.dtype
+        gaps = difference(wide, self.first)  # so that equal points have no spread at all
+        shift = (gaps * own_numbers(self.weights[:, None], None, points, wide)).sum(0)
+        weighted = gaps * own_numbers(self.readout.var_weights, self.readout.axis, points, wide)
+        sums = [shift, weighted.sum(0), (weighted * gaps).sum(0)]
+        self.sums = [a + b for a, b in zip(self.sums, sums, strict=True)] if self.count else sums
+        self.count = points.stop
+
+    def result(self) -> Moments:
+        (shift, linear, square), readout = self.sums, self.readout
+        total = along(readout.var_weights.sum(0)[None], readout.axis, shift[None])[0]
+        spread = (square + shift * (shift * total - 2 * linear)).clamp_min(0)
+        mean, var = _corrected(self.first + shift, spread, readout)
+        return Moments(mean.to(self.dtype), var)
+
+
+def _corrected(mean: Tensor, spread: Tensor, readout: Readout) -> Moments:
+    axis = readout.axis
     units, share, floor, shift = [
-        along(numbers[None], axis, wide)[0]
+        along(numbers[None], axis, mean[None])[0]
         for numbers in (readout.units, readout.share, readout.floor, readout.shift)
     ]
     if axis is not None:
@@ -39,9 +72,7 @@ def read_out(stack: Tensor, weights: Tensor, readout: Readout) -> Moments:
     # A value that no point moves, such as a masked logit, stays certain.
     var = spread + floor * (spread > 0)
     moments = Moments(torch.addcmul(mean, shift, std_of(var)), var)
-    if readout.terms is not None:
-        moments = readout.terms.applied_to(Step(moments, axis))
-    return Moments(moments.mean.to(stack.dtype), moments.var)
+    return moments if readout.terms is None else readout.terms.applied_to(Step(moments, axis))
 
 
 def weighted_moments(stack: Tensor, weights: Tensor, batch_dim: int | None) -> Moments | Tensor:

@@ -3,7 +3,7 @@
 So rows mix as they do in a loop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +105,10 @@ class Sampler(Method):
     def stacks(self, values: Sequence[Samples]) -> list[Tensor]:
         """All samples of these values at once."""
         raise NotImplementedError
+
+    def chunks(self, values: Sequence[Samples]) -> Iterable[list[Tensor]]:
+        """The same, a few samples at a time where that saves memory."""
+        return [self.stacks(values)]
 
     def statistics(self, values: Sequence[Samples]) -> list[Any]:
         """The Moments of these values, or each row's covariance if that is wanted."""

@@ -67,7 +67,7 @@ class Taped(Sampler):
         places = self.tape.record(batched, [x.held for x in inputs], tensors, firsts, is_selecting)
         return [Samples(place, first) for place, first in zip(places, firsts, strict=True)]
 
-    def _chunks(self, values: Sequence[Samples]) -> Iterator[list[Tensor]]:
+    def _replayed(self, values: Sequence[Samples]) -> Iterator[list[Tensor]]:
         # One chunk of all samples is quicker than the first sample and a chunk of the others.
         start = int(self.samples > self.tape.chunk_size())
         if start:
@@ -105,14 +105,17 @@ class Taped(Sampler):
         if self._tracked():
             play = self.tape.player([value.held for value in values])
             return self._tracked_stacks(play, range(self.samples))
-        return _joined(self._chunks(values))
+        return _joined(self._replayed(values))
+
+    def chunks(self, values: Sequence[Samples]) -> Iterable[list[Tensor]]:
+        return [self.stacks(values)] if self._tracked() else self._replayed(values)
 
     def statistics(self, values: Sequence[Samples]) -> list[Any]:
         if self._tracked() and self.batch_dim is None:
             return self._tracked_moments(values)
         totals = [GroupedMoments(self.samples, self.group, self.batch_dim) for _ in values]
         with torch.no_grad():
-            for chunk in self._chunks(values):
+            for chunk in self._replayed(values):
                 for total, samples in zip(totals, chunk, strict=True):
                     total.add(samples)
         return [total.result() for total in totals]
