@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._accuracy import MOMENTS, Halves, Target
 from .._convert import Converted, as_call, checked_weight_var
-from .._methods import Estimator, RunningMoments, looped, sample
+from .._methods import Estimator, looped, sample
 from .._moments import Moments, widen
 from .._reference import (
     NOTHING_IS_RANDOM,
@@ -24,6 +24,7 @@ from .._reference import (
     with_own_scripts,
 )
 from .._rules import Options, Request, Wanted, make_options, moments_in
+from .._sample_moments import RunningMoments
 from .._seeding import Generators
 from .timing import nominal_seconds
 from .wide_outputs import thinned

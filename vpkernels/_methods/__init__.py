@@ -8,7 +8,6 @@ from .classification import Classification, LogitsPicker, RunRequest, classify, 
 from .estimator import Estimate, Estimator
 from .intercept.run import Run
 from .sampler import batched, estimate, is_float_tensor, looped, sample
-from .sampling.statistics import RunningMoments
 from .table import METHODS, method_entry
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "LogitsPicker",
     "Run",
     "RunRequest",
-    "RunningMoments",
     "batched",
     "classify",
     "estimate",

@@ -23,10 +23,10 @@ from .._rules import (
     map_leaves,
     withheld_objects,
 )
+from .._sample_moments import GroupedMoments
 from .._seeding import Generators, next_key, seeded
 from .estimator import Estimate, Estimator
 from .no_gradients import gradient_sources, without_gradients
-from .sampling.statistics import GroupedMoments
 from .sampling.tape import Unbatchable
 from .sampling.taped import Taped
 from .table import method_entry

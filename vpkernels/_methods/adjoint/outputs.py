@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..._moments import Moments
 from ..._rules import Classified, NeedsOption, Options, Request, map_leaves
+from ..._sample_moments import RunningMoments
 from ...functional._logits import gaussian_logits
-from ..sampling.statistics import RunningMoments
 from .covariance import output_covariance
 from .gradients import Graph, Noise
 from .rows import irregular_like

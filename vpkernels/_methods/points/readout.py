@@ -6,8 +6,8 @@ from torch import Tensor
 from ..._formulas.affine import std_of
 from ..._moments import Moments, widen
 from ..._rules import Readout
+from ..._sample_moments import RunningMoments, difference
 from ...functional._channels import Step
-from ..sampling.statistics import RunningMoments, difference
 
 
 def along(numbers: Tensor, axis: int | None, like: Tensor) -> Tensor:

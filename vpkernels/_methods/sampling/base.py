@@ -26,6 +26,7 @@ from ..._rules import (
     map_leaves,
     rule_of,
 )
+from ..._sample_moments import group_size, without_spread
 from ..._seeding import Generators, next_key
 from ...nn._stack import Packed, Result, Stack, certain_stack
 from .last_dropout import Conditional, Dropped, conditional_moments, total_moments
@@ -42,7 +43,6 @@ from .mapping import (
     reorders,
     treats_rows_alone,
 )
-from .statistics import group_size, without_spread
 from .tape import Batched, Unbatchable
 
 _BLANK = torch.empty(0, device="cpu")

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._formulas.masks import lattice_drops, mixed
 from ..._rules import Call, Request, Uncertain
+from ..._sample_moments import moments_of
 from .base import Sampler, Samples, first_sample
-from .statistics import moments_of
 from .tape import Batched
 
 _ARITHMETIC = torch.add, torch.sub, torch.mul, torch.div, torch.pow

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from ..._compat import autocast_dtypes, has_storage
 from ..._moments import Moments, widen
 from ..._rules import Request
+from ..._sample_moments import GroupedMoments, group_sums, moments_from_sums
 from .base import Sampler, Samples, first_sample
-from .statistics import GroupedMoments, group_sums, moments_from_sums
 from .tape import Batched, Tape, Unbatchable
 
 

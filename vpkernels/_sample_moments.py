@@ -7,7 +7,7 @@ mean spread within a group, divided by its size, plus the unbiased variance of t
 import torch
 from torch import Tensor
 
-from ..._moments import Moments, var_dtype, widen, zero_var
+from ._moments import Moments, var_dtype, widen, zero_var
 
 _LARGEST_GROUP = 16
 
