@@ -14,7 +14,8 @@ from .._moments import Pair, root, var_dtype, widen, zero_var
 from .._options import Activation
 from .activations import activate
 
-_TINY_PRODUCT = 1 << 17  # multiplications
+_TINY_PRODUCT, _SMALL_PRODUCT = 1 << 17, 1 << 22  # multiplications
+_SMALL_WEIGHT = 1 << 15  # elements
 
 Rho = float | Tensor
 Contraction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -116,6 +117,12 @@ def contract(
 def is_tiny(x: Tensor, weight: Tensor) -> bool:
     """Whether a linear layer is known to take less time than a call of a library's product."""
     return is_surely(x.numel() * weight.shape[0] <= _TINY_PRODUCT)
+
+
+def is_small(x: Tensor, weight: Tensor) -> bool:
+    """Whether squaring the weight is known to take less time than a graph's call of our op."""
+    has_few_rows = is_surely(x.numel() * weight.shape[0] <= _SMALL_PRODUCT)
+    return is_tiny(x, weight) or (has_few_rows and is_surely(weight.numel() <= _SMALL_WEIGHT))
 
 
 def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

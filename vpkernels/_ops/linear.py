@@ -31,7 +31,7 @@ def linear(
     name = choose(mean)
     if name == "reference":
         return reference.linear(*tensors, rho, dropout, activation)
-    if is_left_to_the_compiler() and reference.is_tiny(mean, weight):
+    if is_left_to_the_compiler() and reference.is_small(mean, weight):
         return activate(*reference.linear(*tensors, rho, dropout, NO_ACTIVATION), activation)
     if activation.approx == CUBATURE:
         pair = linear(*tensors, rho, dropout, NO_ACTIVATION)
