@@ -245,19 +245,20 @@ def enough_samples(
     may_go_on: Callable[[int], bool],
     sureness: float = 0.0,
     values: int = 32,
+    is_hurried: bool = False,
 ) -> tuple[int, Agreement]:
     """The number of samples, from `least` up, whose own error is at most `aim`, and that error.
 
     Errors fall about as 1 / √samples, so each try tells how many the next needs. It tries a number
     only if `may_go_on` allows it. `sureness` is in standard errors, and `values` is as for
-    `own_error`.
+    `own_error`. In a hurry it trusts that law after one try.
     """
     count = least
     while (error := (found := own_error(sampler, count, values)).error(sureness)) > aim:
         more = math.ceil(1.05 * count * min((error / aim) ** 2, 4))
         if not may_go_on(more):
             break
-        if more <= _NEAR * count:  # so near that the law holds without another try
+        if is_hurried or more <= _NEAR * count:  # so near that the law holds without another try
             share = count / more
             errors = found.std_error * share**0.5, 1.0, found.mean_error * share**0.5
             margins = found.margins[0] * share, found.margins[1] * share

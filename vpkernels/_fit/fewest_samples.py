@@ -89,7 +89,7 @@ class SamplingTrial:
         return drawn.error() ** 2 / max(exact.error() ** 2, 1e-12)
 
     def fewest(
-        self, tolerance: float, least: int, budget: Budget, always_allowed: int
+        self, tolerance: float, least: int, budget: Budget, always_allowed: int, is_hurried: bool
     ) -> SampleCount:
         """Sampling is unbiased, so two runs of it show its error, for any number of samples."""
 
@@ -100,12 +100,16 @@ class SamplingTrial:
         sampler = self._sampler(self.judge.held[:2])
         # Fewer values measure the error more roughly, which costs more samples but less time now.
         values = 128 if budget.can_afford(64 * least) else 32
-        count, found = enough_samples(sampler, least, tolerance, may_go_on, SURENESS, values)
+        count, found = enough_samples(
+            sampler, least, tolerance, may_go_on, SURENESS, values, is_hurried
+        )
         elsewhere = 0.0
         for example in self.judge.disturbed.values():
             # A quarter of the samples would have twice the error, so they tell as much for less.
             sampler = self._sampler([example])
-            few, own = enough_samples(sampler, max(count // 4, 2), 4 * tolerance, may_go_on)
+            few, own = enough_samples(
+                sampler, max(count // 4, 2), 4 * tolerance, may_go_on, is_hurried=is_hurried
+            )
             count = 4 * few if 4 * few > count + 4 and may_go_on(4 * few) else count
             elsewhere = max(elsewhere, own.error() * (few / count) ** 0.5)
         return SampleCount(count, found, elsewhere)

@@ -51,7 +51,7 @@ _PROMISING = 1.5  # times the tolerance: from within this, more fitting may get 
 _WITHIN_REACH = 1.25  # the same, for as much fitting as the rest of the budget allows
 _SITE_PASSES = 500  # what a fit per site takes for each batch
 _LEAST_PASSES = 300  # what the least reference and one candidate take, with their overheads
-_TRIAL_RUNS = 14  # how many runs of the sampling method it takes to find its number of samples
+_TRIAL_RUNS = 7  # of the sampling method, for one try at finding its number of samples
 _PER_SITE, _PER_CHANNEL = "forward, calibrated per site", "forward, calibrated per channel"
 
 
@@ -97,6 +97,8 @@ class Search:
             per_sample = self._seconds_of_samples(_TIMED_SAMPLES) / _TIMED_SAMPLES
             sampling_seconds = per_sample * least_samples(self.tolerance)
             candidates.seconds_to_beat = 4 * sampling_seconds  # heavy tails need that many
+        reserve = self._reserve_for(sampling_seconds) if "sampling" in methods else 0.0
+        self.budget.extend(-reserve)
         floor = self._try_forward() if "forward" in methods else 2 * self.plain_seconds
         each = METHODS["adjoint"].passes_per_output * min(per_sample, self.plain_seconds)
         adjoint_seconds = floor + self.judge.width * each  # at the least
@@ -110,6 +112,7 @@ class Search:
             self._try_points()
         if "adjoint" in methods and "adjoint" not in candidates.lines:
             candidates.consider(*adjoint)
+        self.budget.extend(reserve)
         # Samples in bfloat16 may take a third of the time.
         may_win = not candidates.passed or sampling_seconds < 3 * candidates.seconds_to_beat
         if "sampling" in methods and may_win:
@@ -117,6 +120,11 @@ class Search:
         elif "sampling" in methods:
             candidates.skip("sampling", f"it cannot be faster than {candidates.fastest()}")
         return self._chosen()
+
+    def _reserve_for(self, sampling_seconds: float) -> float:
+        """The time that the fits must leave for the last resort. They use half of the grace."""
+        needed = _TRIAL_RUNS * sampling_seconds - self.budget.grace / 2
+        return max(min(needed, self.budget.seconds_left() / 3), 0.0)
 
     def _converted(self, **changes: Any) -> Converted:
         options = dataclasses.replace(self.options, falls_back=False, check=False, **changes)
@@ -259,10 +267,8 @@ class Search:
     def _try_sampling(self, per_sample: float) -> None:
         """It is the last resort, so it counts as passed even where the samples are too few."""
         least, candidates = least_samples(self.tolerance), self.candidates
-        if (
-            _TRIAL_RUNS * least * per_sample
-            > max(self.budget.seconds_left(), 0) + self.budget.grace
-        ):
+        seconds = max(self.budget.seconds_left(), 0) + self.budget.grace
+        if (tries := seconds / (_TRIAL_RUNS * least * per_sample)) < 1:
             if candidates.passed:
                 return candidates.skip("sampling", "the time is up")
             self.notes.append("There was no time to find the fewest samples that would do.")
@@ -274,7 +280,7 @@ class Search:
             self.options = dataclasses.replace(self.options, exact_last_dropout=True)
             trial.model = self._converted(method="sampling")
             least = max(round(least / min(gain, _MOST_GAIN)), 4)
-        found = trial.fewest(self.tolerance, least, self.budget, always_allowed)
+        found = trial.fewest(self.tolerance, least, self.budget, always_allowed, tries < 2)
         if candidates.passed and found.errors.error() > self.tolerance:
             return candidates.skip("sampling", f"{found.samples} samples are too few")
         self._add_sampling(found, bfloat16=False)
