@@ -96,15 +96,18 @@ class ChannelFitter:
         return loss <= _PLATEAU * least
 
     def _run(self, steps: int, rate: float, budget: Budget, progress: bool) -> None:
-        """One schedule: the rate rises for ten steps, and falls to 0 over the second half."""
-        done, skipped, checks = 0.0, 0.0, 0
+        """One schedule: the rate rises for ten steps, and falls to 0 over the second half.
+
+        If the time runs short it falls sooner, since a fit that stops at full rate is much worse.
+        """
+        done, skipped, checks, time_left, left = 0.0, 0.0, 0, budget.countdown(), 1.0
         most_checks = min(_CHECKS, max(steps // (2 * len(self.held) + 1), 2))  # each costs passes
         most_checks = min(from_every_rank(most_checks))
         with bar(None, progress, total=100, desc="fitting per channel", unit="%") as shown:
             for step in range(steps):
-                self._step(rate * min((step + 1) / 10, 1.0, 2 * (1 - done)))
-                is_late = any(from_every_rank(budget.is_spent()))
-                done = 1.0 if is_late else (step + 1) / steps + skipped
+                self._step(rate * min((step + 1) / 10, left, 2 * (1 - done)))
+                left = min(from_every_rank(time_left()))
+                done = 1.0 if left <= 0 else (step + 1) / steps + skipped
                 shown.update(min(int(100 * done), 100) - shown.n)
                 if done * most_checks >= checks + 1 or done >= 1:
                     skip = _SKIP * (not self._has_gained() and done < 0.5)
