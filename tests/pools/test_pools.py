@@ -188,6 +188,14 @@ def test_an_ensemble_of_converted_models_adds_their_variances():
     assert_as_sampled(vp.ensemble(map(vp.convert, nets))(x), mc_dropout(either, x, samples=20000))
 
 
+@torch.no_grad()
+def test_an_ensemble_exports_with_a_dynamic_batch():
+    model, x = vp.ensemble([classifier(), convert(classifier())]), torch.randn(6, 8)
+    expected, shapes = model(x), ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(model, (x[:4].clone(),), dynamic_shapes=shapes)
+    torch.testing.assert_close(tuple(program.module()(x)), tuple(expected))
+
+
 def test_members_that_do_not_match_are_refused():
     with pytest.raises(ValueError, match="at least two"):
         vp.ensemble([classifier()])
