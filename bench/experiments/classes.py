@@ -64,13 +64,14 @@ def picks(args, name, task):
 def pixels(args, name, task):
     x, path = task.test, args.out / f"bald-{name}-seed{args.seed}.pt"
     truth = cached(path, partial(sampled_scores, task.net, x, 200, 1))[1]
-    models = methods_of(args, name, task)
-    models["50 samples"] = vp.convert(task.net, method="sampling", samples=50, check=False, seed=1)
-    models["12 points"] = vp.convert(task.net, method="points", samples=12, check=False)
+    models = {"12 points": vp.convert(task.net, method="points", samples=12, check=False)}
+    for count in (10, 50):
+        options = {"method": "sampling", "samples": count, "check": False, "seed": 1}
+        models[f"{count} samples"] = vp.convert(task.net, **options)
     options = {"class_dim": 1, "seconds": args.seconds, "seed": args.seed}
     vp.calibrate(models["12 points"], task.batches, **options)
-    for method in ("12 points", "10 samples", "50 samples"):
-        classify = partial(models[method].classify, x, class_dim=1)
+    for method, model in models.items():
+        classify = partial(model.classify, x, class_dim=1)
         error = (classify().mutual_information - truth).norm() / truth.norm()
         yield [name, method, error.item(), passes(task.net, x, classify)]
 
