@@ -26,13 +26,11 @@ def products(results):
     """The affine map beside its floor: G + 2H, or G + H where ρ = 0."""
     rows = []
     for result in (r for r in results if "G: F.linear" in r["seconds"]):
-        seconds, batch = result["seconds"], int(result["name"].split("batch ")[1].split(",")[0])
+        seconds = result["seconds"]
         g, h = (min(t for n, t in seconds.items() if n.startswith(p)) for p in ("G:", ("G:", "H:")))
         floor = g + (1 if "ρ = 0" in result["name"] else 2) * h
-        times = [f"{t * 1e3:.3g}" for t in (g, h)]
-        ratio, each = seconds["ours"] / floor, seconds["ours"] / batch
-        rows.append([result["name"], *times, f"**{ratio:.2f}**", f"{each * 1e6:.1f}"])
-    return _table(["work", "G (ms)", "H (ms)", "ours, in floors", "ours, µs per row"], rows)
+        rows.append([result["name"], f"**{seconds['ours'] / floor:.2f}**"])
+    return _table(["work", "ours, in floors"], rows)
 
 
 def every_candidate(results):

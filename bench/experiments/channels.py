@@ -13,12 +13,12 @@ import vpkernels as vp
 
 MODELS = [
     *("MLP", "small CNN", "CNN with Dropout2d", "LSTM, tied masks", "TCN forecaster", "U-Net"),
-    *("SegResNet", "MiniLM embedding", "BERT-base NER"),
+    "SegResNet",
 ]
 
 
 def calibrated(args, name, task, per):
-    """The model and the seconds that its calibration took, or None where it is refused."""
+    """The model and the seconds that its calibration took."""
     model = vp.convert(task.net, method="forward", check=False, **task.options)
 
     def fit():
@@ -29,8 +29,6 @@ def calibrated(args, name, task, per):
         vp.calibrate(model, task.batches, per=per, seed=args.seed, **options)
         return model.rho.state_dict(), time.perf_counter() - began
 
-    if per == "site" and isinstance(task.test, dict):  # attention
-        return None, None
     state, took = cached(args.out / f"calibration-{name}-{per}-seed{args.seed}.pt", fit)
     model.rho.load_state_dict(state)
     return model, took
@@ -75,8 +73,8 @@ def main():
             calibrated(args, name, task, "channel"),
         )
         truth, ours = reference(args, name, task), call(model, task.test)
-        before = std_error(call(by_site, task.test), truth) if by_site else "refused"
-        # Of each row's, pixel's or token's std, averaged over its channels.
+        before = std_error(call(by_site, task.test), truth)
+        # Of each row's or pixel's std, averaged over its channels.
         axis = 1 if ours.std.dim() == 4 else -1
         rank = spearmanr(ours.std.mean(axis).flatten(), truth.std.mean(axis).flatten()).statistic
         errors = std_error(ours, truth), mean_error(ours, truth), f"{rank:.2f}"
