@@ -126,9 +126,8 @@ class Candidates:
         outputs, seconds = ModelAdapter(model, self.goal.target).outputs, self.seconds_of(model)
         while True:
             found = Measurement(*self.judge.measure(outputs), seconds)
-            may_win = seconds < self.seconds_to_beat and found.lacks_only_evidence(
-                self.goal.tolerance
-            )
+            is_fastest = seconds < self.seconds_to_beat
+            may_win = is_fastest and found.lacks_only_evidence(self.goal.tolerance)
             if not (may_win and self.judge.double_the_evidence(self.budget)):
                 return found
 

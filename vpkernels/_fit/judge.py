@@ -74,34 +74,26 @@ class Judge:
 
     def _with_twice_the_samples(self, example: Example) -> Example:
         """All samples so far become one half, and as many new ones the other."""
-        pairs = zip(
-            example.halves, self.reference.halves(example.inputs, self.samples), strict=True
-        )
-        counts = self.samples, self.samples
+        more = self.reference.halves(example.inputs, self.samples)
+        pairs, counts = zip(example.halves, more, strict=True), (self.samples, self.samples)
         halves = [Halves((pooled(old), pooled(new)), counts, old.axis) for old, new in pairs]
         return example._replace(halves=halves)
 
     def double_the_evidence(self, budget: Budget) -> bool:
         """By more rows while there are some, and then by more samples. Returns whether it did."""
-        if self._doublings == _MOST_DOUBLINGS or not budget.has_time_for(
-            self._seconds - budget.grace
-        ):
+        needed, count = self._seconds - budget.grace, len(self.held)
+        if self._doublings == _MOST_DOUBLINGS or not budget.has_time_for(needed):
             return False
-        self._doublings, self._seconds, count = (
-            self._doublings + 1,
-            2 * self._seconds,
-            len(self.held),
-        )
+        self._doublings += 1
+        self._seconds *= 2
         if 2 * len(self._spare) >= count:
             added, self._spare = self._spare[:count], self._spare[count:]
             for example in bar(added, self.progress, desc="more reference", unit="batch"):
                 self._add(example)
         else:
             held = bar(self.held, self.progress, desc="more reference", unit="batch")
-            self.held, self.samples = (
-                list(map(self._with_twice_the_samples, held)),
-                2 * self.samples,
-            )
+            self.held = [self._with_twice_the_samples(example) for example in held]
+            self.samples *= 2
         return True
 
     def _add_disturbed(self, name: str, inputs: Inputs, samples: int) -> None:
