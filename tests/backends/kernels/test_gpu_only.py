@@ -40,11 +40,13 @@ def test_side_stream_and_graph_capture():
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("method", ["forward", "sampling"])
+@pytest.mark.parametrize("method", ["forward", "sampling", "points"])
 @torch.no_grad()
 def test_a_converted_model_is_captured(method):
     x, graph = torch.randn(16, 1, 4, 4, device="cuda"), torch.cuda.CUDAGraph()
     model = vp.convert(CNN().cuda(), method=method, check=False, seed=0)
+    if method == "points":
+        vp.calibrate(model, [x], seed=0, progress=False)
     model(x)
     with torch.cuda.graph(graph):
         captured = model(x)
