@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._moments import Moments, widen
+from .._sample_moments import difference
 
 _FLOOR = 0.05  # a std counts as at least this share of its column's root mean square std
 _LEAST_FLOOR = 1e-3  # for a column that never moves: of its magnitude, or of the others' stds
@@ -99,7 +100,7 @@ def without_masked(ours: Moments, reference: Moments) -> Moments:
 
 def _gap(a: Moments, b: Moments) -> Tensor:
     """Between the means. Equal infinities have none."""
-    return torch.where(a.mean == b.mean, 0, widen(a.mean) - b.mean)
+    return difference(widen(a.mean), b.mean)
 
 
 def pooled(halves: Halves) -> Moments:
