@@ -234,7 +234,7 @@ class Search:
 
     def _try_points(self) -> None:
         """Each round starts from the last one's points, with as many as its error calls for."""
-        candidates, tried = self.candidates, dict[int, Measurement]()
+        candidates, last, tried = self.candidates, None, set[int]()
         count = FIRST_POINTS // 2 if candidates.passed else FIRST_POINTS  # then only few could win
         for share, length in ROUNDS:
             name = f"points, {count} of them"
@@ -243,11 +243,12 @@ class Search:
             if name in candidates.passed or not (found := candidates.consider(name, make, least)):
                 break
             may_go_on = self._point_fitter.was_short_of_steps and count not in tried
-            tried[count], excess = found, found.least_tolerance() / self.tolerance
+            tried.add(count)
+            last, excess = found, found.least_tolerance() / self.tolerance
             if not (count := next_count(count, excess, length < 1, may_go_on)):
                 break
-        if tried:
-            self._advise_on_points([*tried.values()][-1])
+        if last is not None:
+            self._advise_on_points(last)
 
     def _advise_on_points(self, last: Measurement) -> None:
         fitter = self._point_fitter
