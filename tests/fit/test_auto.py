@@ -145,7 +145,9 @@ def test_more_samples_than_the_reference_has_are_still_judged_rightly():
     net, x = nn.Sequential(exact(), nn.ReLU()), torch.randn(256, 16)
     model = auto(torch.jit.script(net), tolerance=0.3)
     assert model.report.samples < model.samples < 10000
-    assert std_error(model(x), mc_dropout(net, x, samples=20000)) < 1.2 * 0.3
+    sampled = mc_dropout(net, x, samples=20000)
+    floor = 0.05**2 * sampled.var.mean(0)  # that of docs/method.md, for values that seldom move
+    assert std_error(model(x), sampled, floor) < 1.2 * 0.3
 
 
 @pytest.mark.slow

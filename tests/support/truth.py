@@ -82,8 +82,8 @@ def peak():
     return float(subprocess.check_output([sys.executable, "-c", peak + script]))
 
 
-def std_error(ours, reference):
-    floor = 1e-6 * reference.var.mean()
+def std_error(ours, reference, floor=None):
+    floor = 1e-6 * reference.var.mean() if floor is None else floor
     return (
         ((ours.var.clamp_min(floor) / reference.var.clamp_min(floor)).log() / 2)
         .square()
