@@ -119,8 +119,8 @@ def compiled_for(monkeypatch):
                 if name != "stepwise":
                     route(problem)
 
-        def launch(self, kernel, programs, device, arguments, warps):
-            compiled = kernel.warmup(*arguments, grid=(programs,), num_warps=warps)
+        def launch(self, kernel, programs, device, arguments, **how):
+            compiled = kernel.warmup(*arguments, grid=(programs,), **how)
             kernels[compiled.hash] = compiled
 
     def start(architecture):

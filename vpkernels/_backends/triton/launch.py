@@ -74,18 +74,20 @@ def _part_count(p: AffineProblem) -> int:
 
 
 class TritonBackend(GpuBackend):
-    def launch(self, kernel: Any, programs: int, device: int, arguments: list, warps: int) -> None:
+    def launch(self, kernel: Any, programs: int, device: int, arguments: list, **how: int) -> None:
+        """`how` holds options of Triton's compiler."""
         if device < 0 or device == torch.cuda.current_device():
-            kernel[(programs,)](*arguments, num_warps=warps)
+            kernel[(programs,)](*arguments, **how)
         else:
             with torch.cuda.device(device):
-                self.launch(kernel, programs, device, arguments, warps)
+                self.launch(kernel, programs, device, arguments, **how)
 
     def _run(self, kernel: Any, programs: int, p: Problem, **more: Any) -> None:
         """The kernel's arguments are the problem's fields of the same names, or else in `more`."""
         if programs:
             arguments = [more[n] if n in more else getattr(p, n) for n in kernel.arg_names]
-            self.launch(kernel, programs, p.like.get_device(), arguments, more.get("num_warps", 4))
+            how = {name: more[name] for name in ("num_warps", "maxnreg") if name in more}
+            self.launch(kernel, programs, p.like.get_device(), arguments, **how)
 
     def routes(self, p: Problem) -> dict[str, Route]:
         if type(p) is AffineProblem:
@@ -136,7 +138,9 @@ class TritonBackend(GpuBackend):
         self._over_groups(norm.norm, p, 512, centring=float(p.is_centred), ks=share)
 
     def _softmax(self, p: problems.SoftmaxProblem) -> None:
-        self._over_groups(softmax.softmax, p, 256, IS_LOG=p.is_log)
+        # Given no limit, ptxas spills registers of the backward pass to fit one more block in.
+        limit = {} if p.grad_mean is None else {"maxnreg": 128}
+        self._over_groups(softmax.softmax, p, 256, IS_LOG=p.is_log, **limit)
 
     def _pool(self, kernel: Any, p: Problem) -> None:
         self._run(kernel, _blocks(p.maps * p.outputs * p.channels, 256), p, BLOCK=256)
@@ -159,7 +163,9 @@ class TritonBackend(GpuBackend):
         if programs := parts * _tile_count(tiling, p.rows, p.outputs):
             part_depth = 32 * _blocks(p.inputs, 32 * parts)
             arguments = [*p[:6], *p.activation, *p[7:], part_depth, products(p), *tiling[:4]]
-            self.launch(kernel, programs, p.mean.get_device(), arguments, tiling.num_warps)
+            self.launch(
+                kernel, programs, p.mean.get_device(), arguments, num_warps=tiling.num_warps
+            )
 
     def _gemv(self, p: AffineProblem) -> None:
         self._tiled(affine.gemv, TILINGS["one row" if p.rows == 1 else "few rows"], p)
