@@ -45,7 +45,7 @@ def norm(
     """
     groups = rows, count, channels, positions, is_channels_last
     m, v = grouped(widen(mean), groups), grouped(checked_variance(var), groups)
-    share = 1 / torch.sym_max(math.prod(m.shape[2:]), 1)
+    share = 1 / max(math.prod(m.shape[2:]), 1)
 
     def average(values: Tensor) -> Tensor:
         return values.mean((2, 3), keepdim=True)

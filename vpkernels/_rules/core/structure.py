@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -13,7 +14,7 @@ from ..._moments import Moments
 from .errors import UnsupportedObject
 from .value import Uncertain
 
-_ATOMS = (int, float, bool, str, slice, type(None), type(...))
+_ATOMS = (int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device)
 
 
 def map_leaves(
