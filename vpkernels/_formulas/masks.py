@@ -40,7 +40,8 @@ def lattice_drops(size: int, samples: int, strata: int, key: Any, p: float, devi
     start = (bits >> 12).float() * 2**-20
     step = (((bits & 4095) * (prime - 1) >> 12) + 1).float() / prime
     place = start + step * torch.arange(strata, device=device)[:, None]
-    return (place - place.floor() < p).flatten(0, 1)[:samples]
+    # By way of one axis: to merge only two, torch 2.11 adds a guard that an export refuses.
+    return (place - place.floor() < p).flatten().view(len(group) * strata, size)[:samples]
 
 
 def drops(size: int, samples: range, strata: int, key: int, p: float, device: Any) -> Tensor:
