@@ -26,7 +26,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install torch==2.11.0 -e ".[test]" && pytest -n 2
+      - run: pip install torch==2.11.0 "numpy<2.4" -e ".[test]" && pytest -n 2
 
   wheels:
     runs-on: ubuntu-latest
