@@ -11,7 +11,9 @@ from truth import Forward, assert_same, convert, mc_dropout, std_error
 
 import vpkernels as vp
 from vpkernels._fit import automatic, fit_channels, search
+from vpkernels._fit.adapter import ModelAdapter
 from vpkernels._fit.points import fit as fit_points
+from vpkernels._fit.sampled_reference import ReferenceSampler
 
 
 @pytest.fixture(autouse=True)
@@ -277,6 +279,42 @@ def test_more_batches_than_the_budget_can_sample_are_left_out():
         warnings.filterwarnings("ignore", "calibrate was cut short")
         vp.calibrate(convert(net), batches, **options)
     assert len(calls) < len(batches)
+
+
+def charge(monkeypatch, owner, name, seconds):
+    """Each call moves the clock on. Returns the list of those calls."""
+    clock, original, calls = time.perf_counter, getattr(owner, name), []
+
+    def charged(*args, **kwargs):
+        calls.append(name)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, charged)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + seconds * len(calls))
+    return calls
+
+
+def test_a_fit_per_channel_that_cannot_end_in_time_is_not_begun(monkeypatch):
+    charge(monkeypatch, ModelAdapter, "outputs", 1000)
+    # The budget is that of 20 calls, and a fit's 24 steps take as long as 48.
+    model = auto(cancelling(), seconds=20_000, methods=["forward", "sampling"])
+    assert verdicts(model)["calibrated per channel"].startswith("skipped: its shortest fit takes")
+
+
+def test_a_fit_per_site_stops_at_the_deadline(monkeypatch):
+    calls = charge(monkeypatch, ModelAdapter, "outputs", 1000)
+    net, batches = cancelling(), [torch.randn(64, 16)]
+    with pytest.warns(UserWarning, match="calibrate was cut short"):
+        vp.calibrate(convert(net), batches, per="site", seconds=16_000, progress=False)
+    assert 1000 * len(calls) <= 1.25 * 16_000
+
+
+def test_slow_samples_leave_a_fit_some_of_the_time(monkeypatch):
+    calls = charge(monkeypatch, ReferenceSampler, "halves", 1000)
+    batches = torch.randn(40, 16, 16).unbind()
+    with pytest.warns(UserWarning, match="calibrate was cut short"):
+        vp.calibrate(convert(cancelling()), batches, per="channel", seconds=20_000, progress=False)
+    assert 1000 * len(calls) < 20_000
 
 
 def test_a_candidate_that_lacks_only_evidence_gets_more():

@@ -138,7 +138,8 @@ def fit_and_store(
     (kept, held), present, fits = split_for_a_fit(examples), adapter.fit(), []
     for per in kinds:
         if per == "site":
-            fit = fit_sites(adapter, kept[: MOST_BATCHES[per]] if kinds[1:] else kept, progress)
+            some = kept[: MOST_BATCHES[per]] if kinds[1:] else kept
+            fit = fit_sites(adapter, some, budget, progress)
         else:
             fit = ChannelFitter(adapter, kept, held, seed).fit(budget, progress)
         used = {s: rho for s, rho in fit.rhos.items() if per == "site" or rho or present.rhos[s]}
@@ -264,7 +265,7 @@ def calibrate(
         samples: Drawn for each batch: by default 100. Per channel and for points that falls to 32
             for many outputs, and to as few as 12 to keep within a quarter of `seconds`.
         seconds: A fit per channel or of points plans its steps for this time on a modest machine,
-            sampling included. If the time runs out even so, it stops early and warns.
+            sampling included. If the time runs out, any fit to samples stops early and warns.
         seed: Makes the result repeatable, unless it warns, and spares the global generator.
         progress: Whether to show progress bars and the report.
     """

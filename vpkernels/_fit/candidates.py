@@ -11,7 +11,7 @@ from .._accuracy import Agreement, Target
 from .._convert import Candidate, Converted
 from .._rules import Refusal
 from .adapter import ModelAdapter
-from .examples import Budget, NotFinite
+from .examples import Budget, NotFinite, OutOfTime
 from .judge import SURENESS, Judge
 from .timing import Clock, seconds_once
 
@@ -113,6 +113,9 @@ class Candidates:
                 self.skip(name, f"it takes {took / self.seconds_to_beat:.0f} times as long")
                 return None
             found = self._measurement(model)
+        except OutOfTime as cause:
+            self.skip(name, str(cause))
+            return None
         except (Refusal, NotFinite, torch.OutOfMemoryError) as cause:
             what = "refused" if isinstance(cause, Refusal) else "failed"
             self.lines[name] = Candidate(name, f"{what}: {cause}")

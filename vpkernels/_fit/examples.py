@@ -39,6 +39,10 @@ class NotFinite(ValueError):
     """A method's variances have overflowed, or are NaN, so there is nothing to fit."""
 
 
+class OutOfTime(Exception):
+    """Some work would end too long after the deadline, so it is not begun."""
+
+
 def require_data(count: int) -> None:
     if sum(from_every_rank(count)) == 0:
         raise ValueError("batches is empty")
@@ -119,6 +123,10 @@ class Budget:
             self.notes.append(_OUT_OF_TIME)
         return has_time
 
+    def require_time_for(self, seconds: float, work: str) -> None:
+        if not self.has_time_for(seconds - self.grace):
+            raise OutOfTime(f"{work} takes about {seconds:.0f} seconds")
+
     def is_spent(self) -> bool:
         return not self.has_time_for(0.0)
 
@@ -150,21 +158,24 @@ def sampled(
 ) -> list[Example]:
     """Without `samples`, the size of the first batch's outputs and the budget decide how many.
 
-    Then the batches for which the budget has not even the fewest samples are left out.
+    Then the batches for which the budget has not even the fewest samples are left out, and so are
+    those that would leave a fit less than a quarter of the time.
     """
-    if samples is None and examples:
+    is_planned, time_left = samples is None, budget.countdown()
+    if is_planned and examples:
         examples = examples[: max(int(budget.passes / _LEAST_SAMPLES), _LEAST_BATCHES)]
         values = sum(
             half.moments[0].var.numel() for half in reference.halves(examples[0].inputs, 4)
         )
         needed = min(max(_ENOUGH_VALUES // max(values, 1), 32), 100)
         samples = max(int(min(needed, budget.passes / len(examples))), _LEAST_SAMPLES)
-    return [
-        example._replace(
-            halves=reference.halves(example.inputs, max(samples or 0, 4), is_stratified=True)
-        )
-        for example in bar(examples, progress, desc="sampling", unit="batch")
-    ]
+    found: list[Example] = []
+    for example in bar(examples, progress, desc="sampling", unit="batch"):
+        if is_planned and len(found) >= _HELD_SHARE and time_left() < 1:
+            break
+        halves = reference.halves(example.inputs, max(samples or 0, 4), is_stratified=True)
+        found.append(example._replace(halves=halves))
+    return found
 
 
 @torch.no_grad()

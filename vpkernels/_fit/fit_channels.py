@@ -17,6 +17,7 @@ from .ranks import from_every_rank, summed
 _STEPS, _CHECKS, _RATE = 1000, 12, 0.1
 _PLATEAU, _SKIP = 0.98, 0.2  # a check that gains less than this skips so much of the schedule
 _STEP_PASSES, _LEAST_STEPS = 12, 24  # what a step costs, in plain passes
+LEAST_CALLS = 2 * _LEAST_STEPS  # what the shortest fit takes, in calls of the calibrated model
 _FIRST_RHO = 0.02
 _GOING_ON = 0.6  # of the rate, for a second schedule
 _TRIAL_SHARE, _HOPELESS = 8, 2.0  # one in so many steps shows an error of so many times the aim

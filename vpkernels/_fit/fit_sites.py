@@ -7,14 +7,16 @@ from torch import Tensor
 
 from .._convert import bar
 from .adapter import Fit, ModelAdapter
-from .examples import Example, NotFinite, losses
-from .ranks import summed
+from .examples import Budget, Example, NotFinite, losses
+from .ranks import from_every_rank, summed
 
 _STARTS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.7)
 _ITERATIONS = 30
 
 
-def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) -> Fit:
+def fit_sites(
+    adapter: ModelAdapter, examples: list[Example], budget: Budget, progress: bool
+) -> Fit:
     present = adapter.fit().rhos
 
     def objective(sites: list[str], rhos: Tensor, gradient: bool) -> tuple[float, Tensor]:
@@ -48,6 +50,8 @@ def fit_sites(adapter: ModelAdapter, examples: list[Example], progress: bool) ->
     logits = min(tried, key=lambda entry: entry[0])[1].logit()
     optimiser = torch.optim.Rprop([logits], lr=0.5, etas=(0.5, 1.3), step_sizes=(1e-3, 1.5))
     for _ in bar(range(_ITERATIONS), progress, desc="fitting ρ"):
+        if any(from_every_rank(budget.is_spent())):
+            break
         loss, logits.grad = objective(sites, logits.sigmoid(), True)
         tried.append((loss, logits.sigmoid()))
         optimiser.step()

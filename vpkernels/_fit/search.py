@@ -26,7 +26,7 @@ from .fewest_samples import (
     count_from_the_reference,
     least_samples,
 )
-from .fit_channels import ChannelFitter, is_short_of_steps
+from .fit_channels import LEAST_CALLS, ChannelFitter, is_short_of_steps
 from .free_sites import try_once
 from .judge import Judge
 from .points.fit import PointFitter
@@ -198,8 +198,13 @@ class Search:
     @functools.cached_property
     def _channel_fitter(self) -> ChannelFitter:
         adapter = ModelAdapter(self._converted(method="forward"), self.target)
-        try_once(adapter, self.kept, "channel")
-        return ChannelFitter(adapter, *split_for_a_fit(self._examples_to_fit()), self.options.seed)
+        call = functools.partial(try_once, adapter, self.kept, "channel")
+        call()  # which may compile kernels
+        shortest = LEAST_CALLS * seconds_once(call), "its shortest fit"
+        self.budget.require_time_for(*shortest)
+        examples = self._examples_to_fit()
+        self.budget.require_time_for(*shortest)
+        return ChannelFitter(adapter, *split_for_a_fit(examples), self.options.seed)
 
     @torch.enable_grad()
     def _per_channel(self, share: float) -> Converted:
