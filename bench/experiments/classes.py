@@ -1,5 +1,6 @@
 """Scores from `model.classify` against MC dropout's: BALD picks, pixels and a vocabulary."""
 
+import time
 from functools import partial
 
 import torch
@@ -81,20 +82,28 @@ def vocabulary(args, name, task):
     path = args.out / f"bald-{name}-seed{args.seed}.pt"
     truth, information = cached(path, partial(sampled_scores, task.net, (), 300, -1, **task.test))
     options = {"tolerance": 0.15, "class_dim": -1, "seconds": args.seconds, "seed": args.seed}
+    began = time.perf_counter()
     model = vp.auto(task.net, task.batches, **options, **task.options)
+    took = time.perf_counter() - began
     print(model.report)
     result, entropy = model.classify(**task.test), torch.special.entr(truth).sum(-1)
     errors = result.entropy / entropy - 1, (result.mutual_information / information).log() / 2
     plain, ours = seconds(*[partial(f, **task.test) for f in (task.net, model.classify)], laps=3)
     errors = [error.square().mean().sqrt().item() for error in errors]
-    yield [model.report.chosen.name, *errors, f"{ours / plain:.1f}"]
+    yield [model.report.chosen.name, *errors, f"{ours / plain:.1f}", round(took)]
 
 
 PARTS = {"small CNN": picks, "MLP": picks, "U-Net": pixels, "distilgpt2": vocabulary}
 HEADERS = {
     picks: ["model", "method", "of the top 50", "passes"],
     pixels: ["model", "method", "relative error of BALD", "passes"],
-    vocabulary: ["choice", "relative error of the entropy", "log error of √BALD", "passes"],
+    vocabulary: [
+        "choice",
+        "relative error of the entropy",
+        "log error of √BALD",
+        "passes",
+        "search (s)",
+    ],
 }
 
 

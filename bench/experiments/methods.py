@@ -14,12 +14,20 @@ import vpkernels as vp
 COUNTS = [3, 10, 30, 100]
 
 
+def points_of(args, task):
+    model = vp.convert(task.net, method="points", samples=8, check=False)
+    options = {"seconds": 0.5, "samples": 4} if args.quick else {"seconds": args.seconds}
+    vp.calibrate(model, task.batches, seed=args.seed, **options)
+    return model
+
+
 def measure(args, name, task, axis):
     models = {
         n: vp.convert(task.net, check=False, method="sampling", samples=n, seed=1) for n in COUNTS
     }
     models["forward, ρ = 0"] = vp.convert(task.net, method="forward", check=False)
     models |= {f"per {per}": calibrated(args, name, task, per)[0] for per in ("site", "channel")}
+    models["8 points"] = points_of(args, task)
     if name == "MLP":
         models["adjoint"] = vp.convert(task.net, check=False, method="adjoint")
     plain, *times = seconds(*[partial(f, task.test) for f in (task.net, *models.values())], laps=3)
@@ -31,7 +39,7 @@ def measure(args, name, task, axis):
     axis.loglog(*zip(*map(points.get, COUNTS), strict=True), "o-", color="grey", label="sampling")
     for count in COUNTS:
         axis.annotate(count, points[count], xytext=(5, 4), textcoords="offset points", color="grey")
-    for method, marker in zip(list(points)[len(COUNTS) :], "sD*^", strict=False):
+    for method, marker in zip(list(points)[len(COUNTS) :], "sD*P^", strict=False):
         axis.loglog(*points[method], marker, markersize=9, label=method)
     for scale in (axis.xaxis, axis.yaxis):
         scale.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
