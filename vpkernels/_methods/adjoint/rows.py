@@ -62,7 +62,7 @@ def locate_by_zeroing(graph: Graph, noises: Sequence[Noise]) -> list[Layout | No
     seen = on_device.new_zeros(sum(sizes))
     for bit in range(passes):
         (grads,) = graph.backward(noises, (cotangent * (on_device[:, None] >> bit & 1))[None])
-        # On a CPU the largest of floats is several times as fast as `any` of their comparisons.
+        # On a CPU the largest of floats is about twice as fast as `any` of their comparisons.
         moved = [_finite(grad).abs() for grad in grads]
         by_slice = [slices(t, axis).amax(1) for t in moved for axis in (*range(t.dim()), None)]
         seen |= (torch.cat(by_slice) != 0).long() << bit
