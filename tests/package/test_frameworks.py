@@ -74,7 +74,8 @@ def test_hugging_faces_trainer_with_labels_and_batches_of_different_lengths(tmp_
     arguments = transformers.TrainingArguments(
         tmp_path, per_device_eval_batch_size=4, use_cpu=True, label_names=["labels"]
     )
-    trainer = transformers.Trainer(vp.as_tuples(model), arguments, padded, compute_loss_func=loss)
+    options = {"compute_loss_func": loss, "compute_metrics": lambda p: {"ones": p.label_ids.sum()}}
+    trainer = transformers.Trainer(vp.as_tuples(model), arguments, padded, **options)
     predictions, label_ids, metrics = trainer.predict(rows)
     batches = [padded(rows[start : start + 4]) for start in (0, 4, 8)]
     labels = torch.cat([batch.pop("labels") for batch in batches])
@@ -82,6 +83,7 @@ def test_hugging_faces_trainer_with_labels_and_batches_of_different_lengths(tmp_
         expected = torch.cat([model(**batch).logits for batch in batches])
     assert_near(vp.Moments(*map(torch.from_numpy, predictions)), expected, 1e-3)
     assert label_ids.tolist() == labels.tolist()
+    assert metrics["test_ones"] == 5
     expected_loss = F.cross_entropy(expected.mean, labels).item()
     assert metrics["test_loss"] == pytest.approx(expected_loss, rel=1e-4)
 
